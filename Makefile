@@ -1,0 +1,54 @@
+PYTHON ?= python3
+TORCH ?= torch==2.13.0
+BIN := .venv/bin
+OLDER_LIGHTNING := 2.4.0 2.5.6
+
+.PHONY: demo test test-older-lightning test-clusters lint soak bench servers
+
+demo: .venv/installed
+	$(BIN)/lightning-preempt demo
+
+test: .venv/dev-installed servers
+	$(BIN)/pytest -n 2 $(ARGS)
+
+test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%)
+	set -e; for version in $(OLDER_LIGHTNING); do \
+		PYTHONPATH=$(CURDIR)/.tools/lightning-$$version $(BIN)/pytest -n 2 -m core; \
+	done
+
+test-clusters: .venv/dev-installed .tools/ray
+	tests/clusters/run.sh
+
+lint: .venv/dev-installed
+	$(BIN)/ruff check .
+	$(BIN)/ruff format --check .
+	$(BIN)/mypy
+
+soak: .venv/dev-installed servers
+	SOAK=1 $(BIN)/pytest -n 2 -rP tests/faults
+
+bench: .venv/dev-installed servers
+	$(BIN)/python -m benchmarks $(ARGS)
+
+.venv/installed: pyproject.toml
+	$(PYTHON) -m venv .venv
+	$(BIN)/pip install --quiet '$(TORCH)'
+	$(BIN)/pip install --quiet --editable .
+	touch $@
+
+.venv/dev-installed: .venv/installed
+	$(BIN)/pip install --quiet --editable '.[dev]'
+	touch $@
+
+# A server that cannot be installed is no error here. Its tests skip with the reason, and fail where CI is set.
+servers:
+	-test -x .tools/azurite/node_modules/.bin/azurite-blob || npm install --silent --prefix .tools/azurite azurite@3
+	-test -x .tools/minio/bin/minio || command -v minio || \
+		"$$(command -v micromamba || command -v mamba || command -v conda)" create --quiet --yes \
+		--prefix $(CURDIR)/.tools/minio --override-channels --channel conda-forge minio-server
+
+.tools/lightning-%: | .venv/installed
+	$(BIN)/pip install --quiet --no-deps --target $@ lightning==$* pytorch-lightning==$*
+
+.tools/ray: | .venv/installed
+	$(BIN)/pip install --quiet --target $@ 'ray[tune]'

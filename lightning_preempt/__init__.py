@@ -1,0 +1,47 @@
+"""Exact resume from blob storage for PyTorch Lightning jobs on machines that vanish."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from lightning_preempt._errors import (
+    CheckpointNotFoundError,
+    ConfigurationError,
+    DamagedCheckpointError,
+    IncompatibleCheckpointError,
+    PreemptError,
+    StoreError,
+    SupersededError,
+)
+from lightning_preempt._functions import job_id, list_checkpoints, load_checkpoint
+
+if TYPE_CHECKING:
+    from lightning_preempt.callback import PreemptCheckpoint
+    from lightning_preempt.checkpoint_io import ShardedCheckpointIO
+
+__all__ = [
+    "CheckpointNotFoundError",
+    "ConfigurationError",
+    "DamagedCheckpointError",
+    "IncompatibleCheckpointError",
+    "PreemptCheckpoint",
+    "PreemptError",
+    "ShardedCheckpointIO",
+    "StoreError",
+    "SupersededError",
+    "job_id",
+    "list_checkpoints",
+    "load_checkpoint",
+]
+
+# Imported on first use, so that looking at a store does not wait for torch.
+_LAZY = {"PreemptCheckpoint": "callback", "ShardedCheckpointIO": "checkpoint_io"}
+
+
+def __getattr__(name: str) -> Any:
+    if name not in _LAZY:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

@@ -1,0 +1,3 @@
+from lightning_preempt._cli.main import main
+
+main(prog_name="lightning-preempt")

@@ -1,0 +1,29 @@
+"""Every exception that the package raises on purpose."""
+
+
+class PreemptError(Exception):
+    """Base class of this package's errors."""
+
+
+class ConfigurationError(PreemptError, ValueError):
+    """An argument, a URL or the Trainer's set-up cannot work. Retrying the job will not help."""
+
+
+class StoreError(PreemptError):
+    """The store could not be read or written. This says nothing about the checkpoints in it."""
+
+
+class CheckpointNotFoundError(PreemptError, FileNotFoundError):
+    """The store answered, and holds no committed checkpoint at that URL."""
+
+
+class DamagedCheckpointError(PreemptError):
+    """Stored bytes are not the ones that were committed."""
+
+
+class IncompatibleCheckpointError(PreemptError):
+    """A whole checkpoint that must not be loaded here: a newer format, another training's, or one that runs code."""
+
+
+class SupersededError(PreemptError):
+    """A newer attempt of the same job has taken over."""

@@ -1,0 +1,132 @@
+"""Eviction notices from the clouds' metadata services."""
+
+import http.client
+import json
+import threading
+from collections.abc import Callable, Mapping
+from contextlib import closing, suppress
+from pathlib import Path
+from typing import NamedTuple
+
+from lightning_preempt._log import log, printable
+
+DMI = Path("/sys/class/dmi/id")
+_MAX_REPLY_BYTES = 1 << 20
+
+
+class Notice(NamedTuple):
+    what: str
+    certain: bool  # Otherwise only a raised risk.
+
+
+class _Service:
+    def __init__(self, address: str, timeout: float) -> None:
+        self._address, self._timeout = address, timeout
+        self.memo: str | None = None  # The machine's name on Azure, the session token on AWS.
+
+    def ask(self, path: str, headers: Mapping[str, str], method: str = "GET") -> tuple[int, str]:
+        # http.client, because it knows nothing of proxies or redirects.
+        with closing(http.client.HTTPConnection(self._address, timeout=self._timeout)) as connection:
+            connection.request(method, path, headers=dict(headers))
+            reply = connection.getresponse()
+            return reply.status, reply.read(_MAX_REPLY_BYTES).decode().strip()
+
+    def read(self, path: str, headers: Mapping[str, str], method: str = "GET") -> str:
+        status, text = self.ask(path, headers, method)
+        if status != 200:
+            raise ConnectionError(f"HTTP {status}")
+        return text
+
+
+def _azure(service: _Service) -> Notice | None:
+    """Never acknowledges an event, which would release it for every machine that it lists."""
+    headers = {"Metadata": "true"}
+    service.memo = service.memo or service.read(
+        "/metadata/instance/compute/name?api-version=2021-02-01&format=text", headers
+    )
+    for event in json.loads(service.read("/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]:
+        is_ours = service.memo.lower() in (name.lower().lstrip("_") for name in event["Resources"])
+        if is_ours and event["EventType"] in ("Preempt", "Terminate", "Redeploy", "Reboot"):
+            return Notice(f"Azure has scheduled the event {event['EventType']}", certain=True)
+    return None
+
+
+def _gcp(service: _Service) -> Notice | None:
+    headers, root = {"Metadata-Flavor": "Google"}, "/computeMetadata/v1/instance"
+    if service.read(f"{root}/preempted", headers) == "TRUE":
+        return Notice("Compute Engine is preempting this machine", certain=True)
+    if service.read(f"{root}/maintenance-event", headers) == "TERMINATE_ON_HOST_MAINTENANCE":
+        return Notice("Compute Engine will stop this machine for maintenance", certain=True)
+    return None
+
+
+def _aws(service: _Service) -> Notice | None:
+    lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
+    for path, field, notice in [
+        ("spot/instance-action", "action", Notice("EC2 is interrupting this spot instance", certain=True)),
+        ("events/recommendations/rebalance", "noticeTime", Notice("EC2 recommends a rebalance", certain=False)),
+    ]:
+        service.memo = service.memo or service.read("/latest/api/token", lifetime, "PUT")
+        status, text = service.ask(f"/latest/meta-data/{path}", {"X-aws-ec2-metadata-token": service.memo})
+        if status == 200 and json.loads(text)[field]:
+            return notice
+        if status != 404:
+            service.memo = None  # A 401 means that the token has expired.
+            raise ConnectionError(f"HTTP {status}")
+    return None
+
+
+class Cloud(NamedTuple):
+    evidence: tuple[str, str]  # A file under DMI, and what it holds on this cloud.
+    address: str
+    ask: Callable[[_Service], Notice | None]
+    period: float
+    timeout: float
+    notice_seconds: float
+
+
+CLOUDS = {
+    # Azure's first answer can take two minutes.
+    "azure": Cloud(("chassis_asset_tag", "7783-7084-3265-9085-8269-3286-77"), "169.254.169.254", _azure, 1, 130, 30),
+    "gcp": Cloud(("product_name", "Google Compute Engine"), "metadata.google.internal", _gcp, 1, 5, 30),
+    "aws": Cloud(("sys_vendor", "Amazon EC2"), "169.254.169.254", _aws, 5, 5, 120),
+}
+
+
+def choose_cloud(notices: str) -> str | None:
+    """With "auto", decides from local files alone."""
+    if notices != "auto":
+        return notices if notices in CLOUDS else None
+    for name, cloud in CLOUDS.items():
+        with suppress(OSError, ValueError):
+            if (DMI / cloud.evidence[0]).read_text().strip() == cloud.evidence[1]:
+                return name
+    return None
+
+
+class Poller:
+    def __init__(self, cloud: str) -> None:
+        self.notice: Notice | None = None
+        self.is_news = False  # For the reader to clear.
+        self._name = cloud
+        self._stop = threading.Event()
+        threading.Thread(target=self._poll, args=(CLOUDS[cloud],), name="lightning-preempt", daemon=True).start()
+
+    def close(self) -> None:
+        self._stop.set()
+
+    def _poll(self, cloud: Cloud) -> None:
+        service, failures = _Service(cloud.address, cloud.timeout), 0
+        while not self._stop.is_set():
+            try:
+                notice, failures = cloud.ask(service), 0
+            except Exception as error:
+                notice, failures = self.notice, failures + 1
+                if failures == 5:
+                    cause = printable(repr(error)[:200])
+                    log.warning(f"Cannot read {self._name}'s eviction notices ({cause}). Regular saves go on.")
+            if notice and notice != self.notice:
+                log.warning(f"{notice.what}. Saving now" + (", and as often as uploads allow." * notice.certain or "."))
+                self.is_news = True
+            self.notice = notice
+            self._stop.wait(cloud.period)

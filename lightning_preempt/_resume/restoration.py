@@ -1,0 +1,111 @@
+"""One resume, from a loaded snapshot to the first new batch.
+
+Lightning's restart logic differs from version to version and is wrong at our boundaries, so we go around it:
+
+1. Lightning restores the checkpoint as it would any other.
+2. `rewind` makes the interrupted epoch look as if it had not begun. Lightning starts it in the ordinary way, so the
+   start-of-epoch hooks set up what lives only in memory, such as a progress bar or an attribute of the module.
+3. `land`, in place of the epoch's first batch, loads everything once more. That undoes whatever the hooks did to
+   saved state, and what DDP and the precision plugin did to the weights. It then seeks in the data.
+"""
+
+import copy
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lightning_preempt._log import counted
+from lightning_preempt._resume import model
+from lightning_preempt._resume.data import Data
+from lightning_preempt._resume.keys import KEY, OUTPUTS_KEY, without_our_keys
+from lightning_preempt._resume.snapshot import Boundary, Snapshots
+from lightning_preempt._transfer.ranks import Ranks
+
+_LARGE = ("state_dict", "optimizer_states")
+
+
+class Restoration:
+    def __init__(self, trainer: Any, checkpoint: dict[str, Any], data: Data, snapshots: Snapshots) -> None:
+        self._trainer, self._data, self._snapshots = trainer, data, snapshots
+        self._saved: Mapping[str, Any] = checkpoint[KEY]
+        self._outputs = checkpoint.get(OUTPUTS_KEY, {})
+        self._checkpoint = without_our_keys(checkpoint)
+        self._progress: Mapping[str, Any] = self._saved["progress"]
+        if self._saved["cut_short"] and self._limits_allow_more(self._saved["cut_short"]):
+            self._progress = self._saved["cut_short"]
+        self.boundary = Boundary(self._progress["boundary"])
+        self.expect_data(True)
+
+    def expect_data(self, expected: bool) -> None:
+        self._data.expect(self._progress["data"] if expected else None)
+
+    def for_lightning(self) -> dict[str, Any]:
+        """A copy that hooks may change or keep, sharing only the large tensors."""
+        shared: dict[int, Any] = {}
+        large = [self._checkpoint.get(key) for key in _LARGE]
+        apply_to_collection(large, torch.Tensor, lambda tensor: shared.setdefault(id(tensor), tensor))
+        checkpoint: dict[str, Any] = copy.deepcopy(self._checkpoint, shared)
+        checkpoint["loops"]["fit_loop"] = copy.deepcopy(self._progress["loop"])
+        return checkpoint
+
+    def arrange_optimizers(self) -> None:
+        self._arrange(self._saved["optimizer_layout"])
+
+    def rewind(self) -> None:
+        trainer = self._trainer
+        trainer.should_stop |= self._saved["should_stop"] and self.boundary is Boundary.END
+        if self.boundary is not Boundary.END:
+            trainer.fit_loop.epoch_progress.reset_on_restart()
+            self._arrange(self._progress["layout_before_epoch"])
+        _forget_restart(trainer.fit_loop)
+
+    def land(self, ranks: Ranks, *, with_data: bool = True) -> list[str]:
+        """Every rank must call this. Returns the reasons why what follows may differ from the interrupted job."""
+        trainer, saved_data = self._trainer, self._progress["data"]
+        self._reload()
+        changes = self._data.changes(saved_data) if with_data else []
+        if self._saved["ranks"] != ranks.size:
+            changes.append(f"the job had {counted(self._saved['ranks'], 'rank')} and has {ranks.size}")
+        changes = max(ranks.gather(changes), key=len)
+        doubts = self._data.resume(saved_data, same_shape=not changes) if with_data else []
+        if changes and self.boundary is not Boundary.END:
+            trainer.fit_loop.epoch_loop.reset()
+            self.boundary = Boundary.BATCH
+            changes[-1] += f", so epoch {trainer.current_epoch} starts over and repeats some data"
+        elif self.boundary is Boundary.VALIDATION:
+            model.restore_outputs(trainer.lightning_module, self._outputs)
+        same_place = not changes or self.boundary is Boundary.END
+        doubts += self._snapshots.restore(self._saved, self._progress, same_place=same_place)
+        trainer.should_stop |= self._saved["should_stop"]
+        return [*changes, *doubts]
+
+    def _reload(self) -> None:
+        connector, fit_loop = self._trainer._checkpoint_connector, self._trainer.fit_loop
+        self.arrange_optimizers()
+        checkpoint = connector._loaded_checkpoint = self.for_lightning()
+        connector.restore_model()
+        connector.restore_datamodule()
+        connector.restore_callbacks()
+        connector.restore_precision_plugin_state()
+        connector.restore_optimizers_and_schedulers()
+        connector._loaded_checkpoint = {}
+        fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
+        _forget_restart(fit_loop)
+
+    def _arrange(self, layout: model.Layout) -> None:
+        model.arrange_optimizers(self._trainer.lightning_module, self._trainer.optimizers, layout)
+
+    def _limits_allow_more(self, progress: Mapping[str, Any]) -> bool:
+        trainer, epoch = self._trainer, progress["loop"]["epoch_progress"]["current"]["processed"]
+        has_steps = trainer.max_steps == -1 or self._checkpoint["global_step"] < trainer.max_steps
+        has_epochs = trainer.max_epochs == -1 or epoch < trainer.max_epochs
+        return has_steps and has_epochs and not self._saved["should_stop"]
+
+
+def _forget_restart(fit_loop: Any) -> None:
+    for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
+        loop._restarting = False
+        if hasattr(loop, "on_iteration_done"):  # From Lightning 2.5.
+            loop.on_iteration_done()

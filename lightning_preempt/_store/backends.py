@@ -1,0 +1,169 @@
+"""Four operations on whole objects, for a folder and for fsspec. Each is tried once, within a time limit."""
+
+import os
+from collections.abc import Sequence
+from contextlib import suppress
+from typing import Any, Protocol
+
+from fsspec.asyn import sync
+
+from lightning_preempt._store.threads import with_timeout
+
+Bytes = bytes | bytearray | memoryview
+
+
+class Backend(Protocol):
+    def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
+        """Returns once the object is durable."""
+
+    def get(self, path: str, timeout: float) -> bytes: ...
+
+    def list(self, path: str, timeout: float) -> dict[str, int]:
+        """The size of every object below `path`, by relative name. An error must never read as an empty list."""
+
+    def delete(self, path: str, timeout: float) -> None: ...
+
+
+class Folder:
+    """A disk or a mount. Uses no rename, link or lock, which FUSE mounts of buckets lack."""
+
+    def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
+        with_timeout(lambda: self._write(path, chunks), timeout)
+
+    def get(self, path: str, timeout: float) -> bytes:
+        return with_timeout(lambda: self._read(path), timeout)
+
+    def list(self, path: str, timeout: float) -> dict[str, int]:
+        return with_timeout(lambda: self._walk(path), timeout)
+
+    def delete(self, path: str, timeout: float) -> None:
+        with_timeout(lambda: self._remove(path), timeout)
+
+    def _write(self, path: str, chunks: Sequence[Bytes]) -> None:
+        folder = os.path.dirname(path)
+        self._make_folder(folder)
+        with open(path, "wb") as file:
+            file.writelines(chunks)
+            file.flush()
+            os.fsync(file.fileno())
+        self._sync_entries(folder)
+
+    def _read(self, path: str) -> bytes:
+        with open(path, "rb", buffering=0) as file:
+            return file.readall()
+
+    def _remove(self, path: str) -> None:
+        if os.path.isdir(path):
+            os.rmdir(path)
+        else:
+            os.remove(path)
+
+    def _walk(self, path: str) -> dict[str, int]:
+        # Not fsspec's `find`, which leaves out what it cannot read.
+        sizes = {}
+        with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
+            for entry in entries:
+                if entry.is_dir():
+                    sizes.update({f"{entry.name}/{name}": size for name, size in self._walk(entry.path).items()})
+                else:
+                    with suppress(FileNotFoundError):
+                        sizes[entry.name] = entry.stat().st_size
+        return sizes
+
+    def _make_folder(self, folder: str) -> None:
+        if not os.path.isdir(folder):
+            self._make_folder(os.path.dirname(folder))
+            os.makedirs(folder, exist_ok=True)
+            self._sync_entries(os.path.dirname(folder))
+
+    def _sync_entries(self, folder: str) -> None:
+        with suppress(OSError):  # Many mounts cannot sync a folder.
+            descriptor = os.open(folder, os.O_RDONLY)
+            try:
+                os.fsync(descriptor)
+            finally:
+                os.close(descriptor)
+
+
+class Filesystem:
+    """Any fsspec filesystem, taken to have real folders. Calls nothing that globs or that commits half a file."""
+
+    def __init__(self, fs: Any) -> None:
+        self._fs = fs
+
+    def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
+        self._call("makedirs", path.rpartition("/")[0], timeout, exist_ok=True)
+        self._call("pipe_file", path, timeout, b"".join(chunks))
+
+    def get(self, path: str, timeout: float) -> bytes:
+        data: bytes = self._call("cat_file", path, timeout)
+        return data
+
+    def list(self, path: str, timeout: float) -> dict[str, int]:
+        try:
+            entries = self._call("ls", path, timeout, detail=True)
+        except (FileNotFoundError, NotADirectoryError):
+            return {}
+        sizes = {}
+        for entry in entries:
+            if entry["name"].strip("/") == self._fs._strip_protocol(path).strip("/"):
+                continue
+            name = entry["name"].rstrip("/").rpartition("/")[2]
+            if entry["type"] == "directory":
+                sizes.update({f"{name}/{key}": size for key, size in self.list(f"{path}/{name}", timeout).items()})
+            else:
+                sizes[name] = entry["size"]
+        return sizes
+
+    def delete(self, path: str, timeout: float) -> None:
+        self._call("rmdir" if path.endswith("/") else "rm_file", path, timeout)
+
+    def _call(self, method: str, path: str, timeout: float, *args: Any, **kwargs: Any) -> Any:
+        path = self._fs._strip_protocol(path)
+        return with_timeout(lambda: getattr(self._fs, method)(path, *args, **kwargs), timeout)
+
+
+class Bucket:
+    """Azure Blob, GCS or S3: flat names, and calls that a timeout cancels."""
+
+    def __init__(self, fs: Any, cloud: str) -> None:
+        self._fs = fs
+        self._cloud = cloud
+
+    def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
+        # Azure checks an upload only on request.
+        options = {"validate_content": True} if self._cloud == "azure" else {}
+        self._call("pipe_file", path, timeout, b"".join(chunks), **options)
+
+    def get(self, path: str, timeout: float) -> bytes:
+        data: bytes = self._call("cat_file", path, timeout)
+        return data
+
+    def list(self, path: str, timeout: float) -> dict[str, int]:
+        prefix = self._fs._strip_protocol(path) + "/"
+        found = self._call("find", path, timeout, detail=True)
+        if not isinstance(found, dict):  # adlfs, where `path` is itself an object.
+            return {}
+        if not found and self._cloud == "azure":
+            self._require_container(path, timeout)
+        return {
+            name.removeprefix(prefix): int(info["size"])
+            for name, info in found.items()
+            if name.startswith(prefix) and info["type"] == "file"
+        }
+
+    def delete(self, path: str, timeout: float) -> None:
+        if not path.endswith("/"):
+            self._call("rm_file", path, timeout)
+
+    def _require_container(self, path: str, timeout: float) -> None:
+        """adlfs lists a missing container as an empty one. A read tells them apart."""
+        try:
+            self.get(f"{path}/_absent", timeout)
+        except FileNotFoundError as error:
+            if getattr(error.__cause__, "error_code", None) == "ContainerNotFound":
+                raise
+
+    def _call(self, method: str, path: str, timeout: float, *args: Any, **kwargs: Any) -> Any:
+        coroutine = getattr(self._fs, f"_{method}")
+        return sync(self._fs.loop, coroutine, self._fs._strip_protocol(path), *args, timeout=timeout, **kwargs)

@@ -1,0 +1,156 @@
+"""The manifest: what a checkpoint holds, and the checksum of every byte of it. See docs/format.md."""
+
+import json
+import math
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any, NamedTuple
+
+import xxhash
+
+from lightning_preempt._errors import DamagedCheckpointError, IncompatibleCheckpointError
+from lightning_preempt._store import names
+from lightning_preempt._store.backends import Bytes
+
+FORMAT_VERSION = 1
+MAX_MANIFEST_BYTES = 256 << 20
+MAX_FILE_BYTES = 1 << 30
+_MAX_DIMENSIONS = 31
+
+# The same in every format version, so that a newer format can be told from a flipped bit in the version.
+_ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{32})","manifest":(.*)\}', re.DOTALL)
+
+
+class File(NamedTuple):
+    size: int
+    checksum: str
+
+
+class Piece(NamedTuple):
+    """A box cut from a tensor, stored row-major from byte `start` of `file`."""
+
+    file: str
+    start: int
+    offset: tuple[int, ...]
+    shape: tuple[int, ...]
+
+
+class StoredTensor(NamedTuple):
+    dtype: str
+    itemsize: int
+    shape: tuple[int, ...]
+    pieces: list[Piece]
+
+
+Tensors = dict[str, StoredTensor]
+
+
+@dataclass
+class Manifest:
+    summary: dict[str, Any]
+    files: dict[str, File]
+    shared: Tensors
+    private: list[Tensors]  # One table a rank.
+
+    @property
+    def is_finite(self) -> bool:
+        """False where a weight had turned NaN or infinite."""
+        return self.summary.get("finite") is not False
+
+    def encode(self) -> bytes:
+        content = {
+            "format": FORMAT_VERSION,
+            "summary": self.summary,
+            "files": self.files,
+            "shared": self.shared,
+            "private": self.private,
+        }
+        return seal(json.dumps(content, separators=(",", ":")).encode())
+
+    @classmethod
+    def decode(cls, data: bytes) -> "Manifest":
+        envelope = _ENVELOPE.fullmatch(data)
+        if not envelope or checksum(envelope[2]) != envelope[1].decode():
+            raise DamagedCheckpointError(f"{names.MANIFEST} does not match its checksum")
+        try:
+            return _parse(json.loads(envelope[2]))
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            raise DamagedCheckpointError(f"{names.MANIFEST} is malformed ({ascii(error)[:200]})") from None
+
+    def tensors(self) -> Iterator[StoredTensor]:
+        for table in (self.shared, *self.private):
+            yield from table.values()
+
+
+def checksum(*chunks: Bytes) -> str:
+    digest = xxhash.xxh3_128()
+    for chunk in chunks:
+        digest.update(chunk)
+    return digest.hexdigest()
+
+
+def seal(body: bytes) -> bytes:
+    return b'{"checksum":"%s","manifest":%s}' % (checksum(body).encode(), body)
+
+
+def _parse(content: Any) -> Manifest:
+    if _natural(content["format"]) > FORMAT_VERSION:
+        raise IncompatibleCheckpointError(
+            f"it has format version {content['format']}, and this lightning-preempt reads up to {FORMAT_VERSION}. "
+            "Upgrade lightning-preempt"
+        )
+    _require(content["format"] == FORMAT_VERSION and isinstance(content["summary"], dict), "unknown layout")
+    manifest = Manifest(
+        summary=content["summary"],
+        files={name: File(_natural(size), str(digest)) for name, (size, digest) in content["files"].items()},
+        shared=_parse_tensors(content["shared"]),
+        private=[_parse_tensors(table) for table in content["private"]],
+    )
+    _require(all(map(names.is_data_file, manifest.files)), "a file name is not one of ours")
+    _require(all(file.size <= MAX_FILE_BYTES for file in manifest.files.values()), "a file is too large")
+    states = {names.state_file(rank) for rank in range(len(manifest.private))}
+    _require(bool(states) and states <= manifest.files.keys(), "a rank's state is not listed")
+    _check_pieces_fit_files(manifest)
+    return manifest
+
+
+def _parse_tensors(table: Any) -> Tensors:
+    return {name: _parse_tensor(*entry) for name, entry in table.items()}
+
+
+def _parse_tensor(dtype: Any, itemsize: Any, shape: Any, pieces: Any) -> StoredTensor:
+    boxes = [Piece(str(file), _natural(start), _shape(offset), _shape(size)) for file, start, offset, size in pieces]
+    tensor = StoredTensor(str(dtype), _natural(itemsize), _shape(shape), boxes)
+    _require(tensor.itemsize in (1, 2, 4, 8, 16), "an item size is impossible")
+    for box in boxes:
+        extents = zip(box.offset, box.shape, tensor.shape, strict=True)
+        _require(all(at + size <= whole for at, size, whole in extents), "a piece lies outside its tensor")
+    _require(sum(math.prod(box.shape) for box in boxes) == math.prod(tensor.shape), "pieces do not fill their tensor")
+    return tensor
+
+
+def _check_pieces_fit_files(manifest: Manifest) -> None:
+    """A load then never allocates more than the store really holds."""
+    claimed = dict.fromkeys(manifest.files, 0)
+    for tensor in manifest.tensors():
+        for piece in tensor.pieces:
+            size = math.prod(piece.shape) * tensor.itemsize
+            claimed[piece.file] += size
+            room = manifest.files[piece.file].size
+            _require(piece.start + size <= room and claimed[piece.file] <= room, "a piece lies outside its file")
+
+
+def _shape(value: Any) -> tuple[int, ...]:
+    _require(isinstance(value, list) and len(value) <= _MAX_DIMENSIONS, "a shape is impossible")
+    return tuple(map(_natural, value))
+
+
+def _natural(value: Any) -> int:
+    _require(type(value) is int and 0 <= value < 1 << 62, "a number is out of range")
+    return int(value)
+
+
+def _require(condition: bool, problem: str) -> None:
+    if not condition:
+        raise ValueError(problem)

@@ -1,0 +1,67 @@
+"""The names of everything in a job's folder. They sort a job's history without a clock."""
+
+import re
+from dataclasses import dataclass
+
+# A job's `name=` never begins with an underscore, so it cannot collide with these.
+CHECKPOINTS = "_checkpoints"
+ATTEMPTS = "_attempts"
+PROBES = "_probes"
+
+MANIFEST = "manifest.json"
+MARKER = "COMMITTED"
+
+_N = "(0|[1-9][0-9]{0,17})"
+_ATTEMPT = re.compile(f"line{_N}-attempt{_N}-([0-9a-f]{{8}})")
+_CHECKPOINT = re.compile(f"{_ATTEMPT.pattern}-fit{_N}-seq{_N}-step{_N}")
+_DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|private)[0-9]+\.safetensors)")
+
+
+@dataclass(frozen=True, order=True)
+class Attempt:
+    """One launch of a job. The token separates, and orders, two launches that raced for one number."""
+
+    line: int
+    number: int
+    token: str
+
+    def __str__(self) -> str:
+        return f"line{self.line}-attempt{self.number}-{self.token}"
+
+    @classmethod
+    def parse(cls, name: str) -> "Attempt | None":
+        match = _ATTEMPT.fullmatch(name)
+        return cls(int(match[1]), int(match[2]), match[3]) if match else None
+
+
+@dataclass(frozen=True, order=True)
+class CheckpointName:
+    """Later is greater. `fit` counts the calls of `fit` on one Trainer, each of which resumes from its own."""
+
+    attempt: Attempt
+    sequence: int
+    fit: int
+    step: int
+
+    def __str__(self) -> str:
+        return f"{self.attempt}-fit{self.fit}-seq{self.sequence}-step{self.step}"
+
+    @classmethod
+    def parse(cls, name: str) -> "CheckpointName | None":
+        match = _CHECKPOINT.fullmatch(name)
+        if not match:
+            return None
+        attempt = Attempt(int(match[1]), int(match[2]), match[3])
+        return cls(attempt, fit=int(match[4]), sequence=int(match[5]), step=int(match[6]))
+
+
+def state_file(rank: int) -> str:
+    return f"rank{rank}-state.json"
+
+
+def shard_file(rank: int, index: int, *, shared: bool) -> str:
+    return f"rank{rank}-{'shared' if shared else 'private'}{index}.safetensors"
+
+
+def is_data_file(name: str) -> bool:
+    return bool(_DATA_FILE.fullmatch(name))

@@ -1,0 +1,121 @@
+"""The one door to storage: every call is bounded in time, retried by one policy, and fails in plain words."""
+
+import random
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any, TypeVar
+
+import tenacity
+
+from lightning_preempt._errors import StoreError
+from lightning_preempt._log import printable
+from lightning_preempt._store import clients
+from lightning_preempt._store.backends import Backend, Bytes
+from lightning_preempt._store.failures import Failure, advice, classify, describe
+from lightning_preempt._store.threads import with_timeout
+from lightning_preempt._store.urls import CLOUDS, scheme_of
+
+T = TypeVar("T")
+
+# With shards of 16 MiB and clients that hold two copies of a request, this bounds the memory in flight.
+PARALLEL_REQUESTS = 12
+_SLOWEST_BYTES_PER_SECOND = 200_000
+_CONNECT_SECONDS = 20
+_jitter = random.SystemRandom()  # The global generator belongs to the training.
+
+
+@dataclass(frozen=True)
+class Patience:
+    seconds: float
+    tries: int
+    first_pause: float = 0.25
+
+
+NORMAL = Patience(seconds=60, tries=5)
+BRIEF = Patience(seconds=10, tries=3)
+
+
+class MissingObjectError(StoreError):
+    """The store answered that it has no such object."""
+
+
+@dataclass(frozen=True)
+class Store:
+    """The objects below one URL. Not fork-safe: open it in the process that uses it."""
+
+    url: str
+    backend: Backend = field(repr=False)
+    storage_options: Mapping[str, Any] = field(repr=False)
+    patience: Patience
+    on_retry: Callable[[], None] = field(default=lambda: None, repr=False)
+
+    @classmethod
+    def open(cls, url: str, storage_options: Mapping[str, Any] | None = None) -> "Store":
+        """`url` comes from `urls.normalize`."""
+        options = storage_options or {}
+        clients.require_driver(url)
+        try:
+            backend = with_timeout(lambda: clients.connect(url, options), _CONNECT_SECONDS)
+        except Exception as error:
+            cause = describe(error, options)
+        else:
+            return cls(url, backend, options, NORMAL)
+        fix = advice(Failure.DENIED, CLOUDS.get(scheme_of(url)))
+        raise StoreError(f"Cannot connect to {printable(url)} ({cause}). {fix}")
+
+    def __str__(self) -> str:
+        return printable(self.url)
+
+    def __truediv__(self, key: str) -> "Store":
+        return replace(self, url=self._path(key))
+
+    def briefly(self) -> "Store":
+        return replace(self, patience=BRIEF)
+
+    def reporting_retries(self, on_retry: Callable[[], None]) -> "Store":
+        return replace(self, on_retry=on_retry)
+
+    def put(self, key: str, *chunks: Bytes) -> None:
+        size = sum(len(chunk) for chunk in chunks)
+        self._try("write to", size, lambda timeout: self.backend.put(self._path(key), chunks, timeout))
+
+    def get(self, key: str, expected_size: int = 0) -> bytes:
+        return self._try("read from", expected_size, lambda timeout: self.backend.get(self._path(key), timeout))
+
+    def list(self) -> dict[str, int]:
+        """The size of every object at any depth, by key."""
+        return self._try("list", 0, lambda timeout: self.backend.list(self.url, timeout))
+
+    def delete(self, key: str) -> None:
+        with suppress(MissingObjectError):
+            self._try("delete from", 0, lambda timeout: self.backend.delete(self._path(key), timeout))
+
+    def delete_if_empty(self) -> None:
+        """Removes the folder itself, where the store has folders."""
+        with suppress(Exception):
+            self.backend.delete(self._path(""), self.patience.seconds)
+
+    def _path(self, key: str) -> str:
+        return f"{self.url}{key}" if self.url.endswith("/") else f"{self.url}/{key}"
+
+    def _try(self, verb: str, size: int, operation: Callable[[float], T]) -> T:
+        pause = self.patience.first_pause
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and classify(e) is Failure.TRANSIENT),
+            stop=tenacity.stop_after_attempt(self.patience.tries),
+            wait=lambda state: pause * 2 ** (state.attempt_number - 1) * _jitter.uniform(1, 2),
+            before_sleep=lambda _: self.on_retry(),
+            reraise=True,
+        )
+        try:
+            return retrying(operation, self.patience.seconds + size / _SLOWEST_BYTES_PER_SECOND)
+        except Exception as error:
+            failure, cause = classify(error), describe(error, self.storage_options)
+        # Raised out here, so that the client's exception, which may quote a token, is not chained to ours.
+        cloud = CLOUDS.get(scheme_of(self.url))
+        if failure is Failure.MISSING and verb in ("read from", "delete from"):
+            raise MissingObjectError(f"Cannot {verb} {self}: {failure.value} ({cause}).")
+        if failure is Failure.MISSING and cloud:
+            failure = Failure.NO_CONTAINER
+        raise StoreError(f"Cannot {verb} {self}: {failure.value} ({cause}). {advice(failure, cloud)}")

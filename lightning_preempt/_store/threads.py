@@ -1,0 +1,59 @@
+"""Concurrency on daemon threads.
+
+`concurrent.futures` joins its threads at exit, so one hung write would keep a dying job alive.
+"""
+
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import Future, wait
+from typing import TypeVar
+
+T = TypeVar("T")
+R = TypeVar("R")
+
+
+def in_background(function: Callable[[], R]) -> Future[R]:
+    future: Future[R] = Future()
+
+    def run() -> None:
+        try:
+            future.set_result(function())
+        except BaseException as error:
+            future.set_exception(error)
+
+    threading.Thread(target=run, name="lightning-preempt", daemon=True).start()
+    return future
+
+
+def with_timeout(function: Callable[[], R], seconds: float) -> R:
+    """A call that runs out of time is abandoned, not stopped: its effect may still come."""
+    future = in_background(function)
+    if not wait([future], seconds).done:
+        raise TimeoutError
+    return future.result()
+
+
+def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
+    """Like `map`. After a failure no further item starts, and it is raised once those under way have ended."""
+    results: dict[int, R] = {}
+    remaining = iter(list(enumerate(items)))
+    stop = threading.Event()
+
+    def work() -> None:
+        try:
+            for index, item in remaining:
+                if stop.is_set():
+                    return
+                results[index] = function(item)
+        except BaseException:
+            stop.set()
+            raise
+
+    workers = [in_background(work) for _ in range(min(threads, len(items)))]
+    try:
+        wait(workers)
+    finally:
+        stop.set()
+    for worker in workers:
+        worker.result()
+    return [results[index] for index in range(len(items))]

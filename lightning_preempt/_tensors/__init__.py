@@ -1,0 +1,1 @@
+"""State trees to shards and back. Knows torch, but neither Lightning nor the store's I/O."""

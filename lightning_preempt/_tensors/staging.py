@@ -1,0 +1,111 @@
+"""The one copy that training waits for: from the live tensors into a host buffer, laid out as shards."""
+
+import json
+import struct
+from collections.abc import Collection, Iterator, Mapping, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from lightning_preempt._tensors.plan import Cut, region
+
+_ALIGNMENT = 64
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SAFETENSORS_DTYPES = {
+    torch.bool: "BOOL",
+    torch.uint8: "U8",
+    torch.uint16: "U16",
+    torch.uint32: "U32",
+    torch.uint64: "U64",
+    torch.int8: "I8",
+    torch.int16: "I16",
+    torch.int32: "I32",
+    torch.int64: "I64",
+    torch.float8_e4m3fn: "F8_E4M3",
+    torch.float8_e5m2: "F8_E5M2",
+    torch.float16: "F16",
+    torch.bfloat16: "BF16",
+    torch.float32: "F32",
+    torch.float64: "F64",
+}
+_INFINITY_BITS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F8 << 20, torch.float64: 0x7FF << 52}
+
+
+@dataclass
+class StagedShard:
+    cuts: Sequence[Cut]
+    dtypes: Sequence[torch.dtype]
+    data: memoryview
+
+    def positions(self) -> Iterator[tuple[Cut, int]]:
+        """Each piece, and where it starts in `data`."""
+        start = 0
+        for cut in self.cuts:
+            yield cut, start
+            start += cut.size
+
+    def is_finite(self, tensors: Collection[str]) -> bool:
+        """Whether the named tensors are. Read as integers, NaN and infinity are the largest values of either sign."""
+        for (cut, start), dtype in zip(self.positions(), self.dtypes, strict=True):
+            if cut.tensor in tensors and (infinity := _INFINITY_BITS.get(dtype)):
+                data, sign = self.data[start : start + cut.size], 1 << (8 * cut.itemsize - 1)
+                positive, negative = (int(np.frombuffer(data, f"{kind}{cut.itemsize}").max()) for kind in "iu")
+                if positive >= infinity or negative >= sign + infinity:
+                    return False
+        return True
+
+    def header(self) -> bytes:
+        """What makes `data` a safetensors file. A dtype that safetensors lacks is described as its bytes."""
+        entries = {}
+        for (cut, start), dtype in zip(self.positions(), self.dtypes, strict=True):
+            key = f"{cut.tensor}@{','.join(map(str, cut.offset))}" if any(cut.offset) else cut.tensor
+            entries[key] = {
+                "dtype": _SAFETENSORS_DTYPES.get(dtype, "U8"),
+                "shape": cut.shape if dtype in _SAFETENSORS_DTYPES else (*cut.shape, cut.itemsize),
+                "data_offsets": (start, start + cut.size),
+            }
+        text = json.dumps(entries, separators=(",", ":")).encode()
+        text += b" " * (-(len(text) + 8) % _ALIGNMENT)
+        return struct.pack("<Q", len(text)) + text
+
+
+class StagingBuffer:
+    """Reused from save to save, because touching fresh pages costs several times the copy."""
+
+    def __init__(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def stage(self, tensors: Mapping[str, torch.Tensor], shards: Sequence[Sequence[Cut]]) -> list[StagedShard]:
+        """The result is valid until the next call."""
+        sizes = [sum(cut.size for cut in cuts) for cuts in shards]
+        start = self._reserve(sum(sizes) + _ALIGNMENT * len(shards))
+        staged = []
+        for cuts, size in zip(shards, sizes, strict=True):
+            memory = self._memory[start : start + size]
+            shard = StagedShard(cuts, [tensors[cut.tensor].dtype for cut in cuts], memory.data)
+            target = torch.from_numpy(memory)
+            for cut, at in shard.positions():
+                source = as_integers(tensors[cut.tensor])
+                if source.shape != cut.shape:
+                    source = source[region(cut.offset, cut.shape)]
+                target[at : at + cut.size].view(source.dtype).view(cut.shape).copy_(source)
+            staged.append(shard)
+            start += size + -size % _ALIGNMENT
+        return staged
+
+    def release(self) -> None:
+        self._memory = np.empty(0, np.uint8)
+
+    def _reserve(self, size: int) -> int:
+        """Returns the first aligned position."""
+        if len(self._memory) < size + _ALIGNMENT:
+            self.release()
+            # Pages that are never touched cost nothing, and the slack absorbs state that grows a little.
+            self._memory = np.empty(size + size // 16 + _ALIGNMENT, np.uint8)
+        return int(-self._memory.ctypes.data % _ALIGNMENT)
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under a dtype that every device can copy, bit for bit."""
+    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))

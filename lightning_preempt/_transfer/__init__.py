@@ -1,0 +1,1 @@
+"""Saving and loading whole checkpoints, across ranks. Knows torch and the store, but not Lightning."""
