@@ -1,26 +1,34 @@
 """Lightning ships twice, as `lightning.pytorch` and `pytorch_lightning`, and each accepts only its own subclasses."""
 
 import importlib
+import sys
 from contextlib import suppress
 from typing import TYPE_CHECKING
 
-from lightning.pytorch import Callback as _Callback
-from lightning.pytorch.plugins import CheckpointIO as _CheckpointIO
+from lightning_utilities.core import rank_zero
 
 __all__ = ["Callback", "CheckpointIO"]
 
 
-def _with_twin(base: type, module: str) -> type:
-    # The twin is optional, and an old one may fail to import in any way.
-    with suppress(Exception):
-        twin = getattr(importlib.import_module(module), base.__name__)
-        return type(base)(base.__name__, (base, twin), {"__module__": __name__})
-    return base
+def _import_both() -> list[object]:
+    """Each import points Lightning's messages at its own logger. The script's choice must stay in force."""
+    names = sorted(["lightning.pytorch", "pytorch_lightning"], key=lambda name: name not in sys.modules)
+    packages: list[object] = [importlib.import_module(names[0])]
+    logger = rank_zero.log
+    with suppress(Exception):  # The twin is optional, and an old one may fail to import in any way.
+        packages.append(importlib.import_module(names[1]))
+    rank_zero.log = logger
+    return packages
+
+
+def _merged(name: str, bases: list[type]) -> type:
+    return type(bases[0])(name, tuple(bases), {"__module__": __name__})
 
 
 if TYPE_CHECKING:
-    Callback = _Callback
-    CheckpointIO = _CheckpointIO
+    from lightning.pytorch import Callback
+    from lightning.pytorch.plugins import CheckpointIO
 else:
-    Callback = _with_twin(_Callback, "pytorch_lightning")
-    CheckpointIO = _with_twin(_CheckpointIO, "pytorch_lightning.plugins")
+    _packages = _import_both()
+    Callback = _merged("Callback", [package.Callback for package in _packages])
+    CheckpointIO = _merged("CheckpointIO", [package.plugins.CheckpointIO for package in _packages])

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from lightning.pytorch.plugins import TorchCheckpointIO
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_preempt._bases import CheckpointIO
@@ -71,7 +70,7 @@ class ShardedCheckpointIO(CheckpointIO):
         self.wait()
         weights_only = self._weights_only if weights_only is None else weights_only
         if urls.scheme_of(os.fspath(path)) in ("http", "https"):
-            return TorchCheckpointIO().load_checkpoint(os.fspath(path))
+            return torch.hub.load_state_dict_from_url(os.fspath(path), map_location="cpu", weights_only=weights_only)
         store = self._open(path)
         if not is_ours(store):
             return _load_file(store, map_location or "cpu", weights_only)

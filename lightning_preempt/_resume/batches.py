@@ -14,6 +14,7 @@ class Batches(Unpickled):
 
     def __init__(self, combined: Any, datamodule: DataModuleState) -> None:
         self.combined = combined
+        self._datamodule = datamodule
         self._patches = Patches()
         self.leaves = [leaf_for(loader, self._patches, datamodule) for loader in combined.flattened]
         self._fetcher: Any = None
@@ -45,7 +46,7 @@ class Batches(Unpickled):
 
     def feed(self, fetcher: Any) -> None:
         self._fetcher = fetcher
-        fetcher._combined_loader = self
+        fetcher._combined_loader = fetcher.iterator = self
 
     def reset(self) -> None:
         for leaf in self.leaves:
@@ -75,7 +76,9 @@ class Batches(Unpickled):
         for leaf, saved in zip(self.leaves, position["leaves"], strict=True):
             leaf.resume_at(saved)
         self._resume_at = position
-        iter(self._fetcher)
+        at_start = (leaf["start"].get("datamodule") for leaf in position["leaves"])
+        with self._datamodule.rewound(next(filter(None, at_start), None)):
+            iter(self._fetcher)
         self._fetcher.fetched, self._fetcher.done = position["fetched"], position["done"]
 
     def restart(self) -> None:

@@ -9,7 +9,9 @@ from torch.utils.data import DataLoader
 from lightning_preempt._resume.batches import Batches
 from lightning_preempt._resume.datamodule import DataModuleState
 from lightning_preempt._resume.generators import Generators
+from lightning_preempt._resume.leaves import Leaf
 from lightning_preempt._resume.patches import Patches
+from lightning_preempt._resume.quirks import in_epoch
 from lightning_preempt._resume.tap import Tap
 
 Saved = Mapping[str, Any]
@@ -62,13 +64,11 @@ class _Maker:
 
     @contextmanager
     def _as_it_was(self, recipe: Saved) -> Iterator[None]:
-        generators, progress = self._generators(), self._trainer.fit_loop.epoch_progress.current
-        now, epoch = generators.capture(), progress.processed
-        with self._datamodule.rewound(recipe["datamodule"]):
+        generators = self._generators()
+        now = generators.capture()
+        with self._datamodule.rewound(recipe["datamodule"]), in_epoch(self._trainer, recipe["epoch"]):
             generators.restore(recipe["generators"])
-            progress.processed = recipe["epoch"]
             yield
-            progress.processed = epoch
             generators.restore(now)
 
 
@@ -102,7 +102,7 @@ class Data:
             "val_recipe": self._val.recipe,
             "shape": batches.shape(),
             "position": batches.position() if within_epoch else None,
-            "parked": [tap.park() for tap in self._idle_taps(within_epoch)],
+            "parked": [idle.park() for idle in self._idle(within_epoch)],
             "val_batches_seen": dict(self._val_loop._seen_batches_per_dataloader),
         }
 
@@ -134,18 +134,18 @@ class Data:
         assert batches is not None
         self._val_loop._seen_batches_per_dataloader.update(saved["val_batches_seen"])
         if same_shape:
-            for tap, parked in zip(self._idle_taps(position is not None), saved["parked"], strict=False):
-                tap.unpark(parked)
+            for idle, parked in zip(self._idle(position is not None), saved["parked"], strict=False):
+                idle.unpark(parked)
         if position and same_shape:
             batches.resume(position)
         elif position:
             batches.restart()
         return [doubt for leaf in batches.leaves for doubt in leaf.doubts]
 
-    def _idle_taps(self, within_epoch: bool) -> list[Tap]:
+    def _idle(self, within_epoch: bool) -> list[Leaf | Tap]:
+        """The loaders that are between two passes."""
         assert self._batches is not None
-        training = [] if within_epoch else [leaf.tap for leaf in self._batches.leaves if leaf.tap]
-        return [*training, *self._val_taps]
+        return [*([] if within_epoch else self._batches.leaves), *self._val_taps]
 
     def _set_up_training(self, set_up: Callable[[], None]) -> None:
         """Lightning makes the loaders and starts on them in one call. We step in at the one method in between."""

@@ -93,6 +93,14 @@ class Leaf(Unpickled):
         if position["workers"] and not getattr(self.loader, "in_order", True):
             self.doubts.append("a loader has in_order=False")
 
+    def park(self) -> Position | None:
+        """Describes the loader between two passes."""
+        return self.tap.park() if self.tap else None
+
+    def unpark(self, parked: Position | None) -> None:
+        if self.tap:
+            self.tap.unpark(parked)
+
     def close(self) -> None:
         self._iterator = None
 
@@ -119,7 +127,8 @@ class Leaf(Unpickled):
         with self.tap.reviving(position["tap"], hold=hold) if self.tap else nullcontext():
             iterator: Iterator[Any] = iter(self.loader)
         self._iterator, self._workers_at_start = iterator, dict(self.tap.received) if self.tap else {}
-        if self._count:
+        has_drawn_already = hold and self.loader.num_workers  # In `iter`, to give the workers their first work.
+        if self._count and not has_drawn_already:
             self.generators.restore(self._start["generators_at_first"])
         return iterator
 
@@ -170,17 +179,38 @@ class StatefulLeaf(Leaf):
     """A stream that can save its own position."""
 
     method = "stateful"
-    _may_be_spent = False
+    _may_be_spent = _has_ended = False
+
+    def __next__(self) -> Any:
+        try:
+            return super().__next__()
+        except StopIteration:
+            self._has_ended = True
+            raise
+
+    def park(self) -> Position:
+        return {**self.mark()(), "has_ended": True}
+
+    def unpark(self, parked: Position | None) -> None:
+        if parked:
+            self.resume_at(parked)
+            iter(self)
+
+    def _begin(self) -> None:
+        self._has_ended = False
+        super()._begin()
 
     def _details(self) -> dict[str, Any]:
-        return {"state": copy.deepcopy(self.loader.state_dict())}
+        return {"state": copy.deepcopy(self.loader.state_dict()), "has_ended": self._has_ended}
 
     def _resume(self, position: Position) -> None:
         self.loader.load_state_dict(position["state"])
         self.generators.restore(self._start["generators"])
-        with self.tap.reviving(position["tap"], hold=False) if self.tap else nullcontext():
-            self._iterator = iter(self.loader)
-        self._may_be_spent = True
+        self._may_be_spent, self._has_ended = True, position["has_ended"]
+        with self.tap.reviving(position["tap"], hold=self._has_ended) if self.tap else nullcontext():
+            iterator = iter(self.loader)
+        # Given the state of a pass that has ended, a loader begins the next, and the time for that has not come.
+        self._iterator = None if self._has_ended else iterator
 
     def _first(self, iterator: Iterator[Any]) -> Any:
         may_be_spent, self._may_be_spent = self._may_be_spent, False
@@ -208,10 +238,9 @@ class ReplayedLeaf(Leaf):
         return self._workers_at_start
 
     def _resume(self, position: Position) -> None:
-        with self._datamodule.rewound(self._start["datamodule"]):
-            iterator = self._reopen(position, hold=False)
-            if self._count:
-                self._replay(iterator)
+        iterator = self._reopen(position, hold=False)
+        if self._count:
+            self._replay(iterator)
 
     def _replay(self, iterator: Iterator[Any]) -> None:
         log.info(

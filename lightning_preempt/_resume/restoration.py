@@ -17,7 +17,7 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_preempt._log import counted
-from lightning_preempt._resume import model
+from lightning_preempt._resume import model, quirks
 from lightning_preempt._resume.data import Data
 from lightning_preempt._resume.keys import KEY, OUTPUTS_KEY, without_our_keys
 from lightning_preempt._resume.snapshot import Boundary, Snapshots
@@ -59,7 +59,8 @@ class Restoration:
         if self.boundary is not Boundary.END:
             trainer.fit_loop.epoch_progress.reset_on_restart()
             self._arrange(self._progress["layout_before_epoch"])
-        _forget_restart(trainer.fit_loop)
+            quirks.start_averaging(trainer)
+        quirks.forget_restart(trainer)
 
     def land(self, ranks: Ranks, *, with_data: bool = True) -> list[str]:
         """Every rank must call this. Returns the reasons why what follows may differ from the interrupted job."""
@@ -92,7 +93,7 @@ class Restoration:
         connector.restore_optimizers_and_schedulers()
         connector._loaded_checkpoint = {}
         fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
-        _forget_restart(fit_loop)
+        quirks.forget_restart(self._trainer)
 
     def _arrange(self, layout: model.Layout) -> None:
         model.arrange_optimizers(self._trainer.lightning_module, self._trainer.optimizers, layout)
@@ -102,10 +103,3 @@ class Restoration:
         has_steps = trainer.max_steps == -1 or self._checkpoint["global_step"] < trainer.max_steps
         has_epochs = trainer.max_epochs == -1 or epoch < trainer.max_epochs
         return has_steps and has_epochs and not self._saved["should_stop"]
-
-
-def _forget_restart(fit_loop: Any) -> None:
-    for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
-        loop._restarting = False
-        if hasattr(loop, "on_iteration_done"):  # From Lightning 2.5.
-            loop.on_iteration_done()

@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from lightning_preempt._resume import metrics, model
-from lightning_preempt._resume.compat import lightning_module
+from lightning_preempt._resume import metrics, model, quirks
 from lightning_preempt._resume.data import Data
 from lightning_preempt._resume.ddp import Buckets
 from lightning_preempt._resume.generators import Generators, capture_device, restore_device
@@ -57,7 +56,8 @@ class Snapshots:
             "ddp": self._buckets.capture(),
             "model": model.capture(module, gradients=self.has_gradients_pending() or not module.automatic_optimization),
             "optimizer_layout": self._optimizer_layout(),
-            "should_stop": trainer.should_stop and not self._is_out_of_time(),
+            # A Timer stops the rerun by itself, unless `max_time` has been raised.
+            "should_stop": trainer.should_stop and not quirks.is_out_of_time(trainer),
             "ranks": trainer.world_size,
         }
         checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(False)
@@ -111,12 +111,6 @@ class Snapshots:
 
     def _optimizer_layout(self) -> model.Layout:
         return model.optimizer_layout(self._trainer.lightning_module, self._trainer.optimizers)
-
-    def _is_out_of_time(self) -> bool:
-        """A Timer stops the rerun by itself, unless `max_time` has been raised."""
-        timer = lightning_module(self._trainer, "callbacks").Timer
-        remaining = [each.time_remaining() for each in self._trainer.callbacks if isinstance(each, timer)]
-        return any(seconds is not None and seconds <= 0 for seconds in remaining)
 
 
 def _progress_counters(loop_state: dict[str, Any]) -> dict[str, Any]:

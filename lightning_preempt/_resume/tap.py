@@ -69,9 +69,14 @@ class Tap:
         if not self.has_persistent_workers:
             return None
         iterator = self.loader._iterator
-        while iterator._tasks_outstanding > 0:  # A pass that was cut short leaves work that still draws.
-            iterator._get_data()
+        # A pass that was cut short leaves work that still draws. A worker whose stream has ended does not answer.
+        tasks, is_working = iterator._task_info, iterator._workers_status
+        while any(len(task) == 1 and is_working[task[0]] for task in tasks.values()):
+            key, data = iterator._get_data()
+            tasks[key] += (data,)
             iterator._tasks_outstanding -= 1
+            if not isinstance(_payload(data), Stamped):
+                is_working[tasks[key][0]] = False
         return self.describe(self.received)
 
     def unpark(self, description: Mapping[str, Any] | None) -> None:
@@ -121,8 +126,7 @@ class Tap:
 
         def get_data() -> Any:
             key, data = kind._get_data(reference())
-            stamped = data[0] if type(data) is tuple else data  # StatefulDataLoader adds its own state.
-            if isinstance(stamped, Stamped):
+            if isinstance(stamped := _payload(data), Stamped):
                 self.received[stamped.worker] = stamped.generators
             return key, data
 
@@ -132,3 +136,7 @@ class Tap:
             return stamped.batch
 
         iterator._get_data, iterator._next_data = get_data, next_data
+
+
+def _payload(data: Any) -> Any:
+    return data[0] if type(data) is tuple else data  # StatefulDataLoader sends its own state along.

@@ -1,0 +1,72 @@
+import os
+import uuid
+from pathlib import Path
+
+import pytest
+
+from tests.support.guard import sitecustomize  # Before any cloud client is imported.
+
+import torch  # isort: skip
+import torch._dynamo  # isort: skip  # Optimizers import it. Paying once keeps the forks quick.
+
+from lightning_preempt import PreemptCheckpoint  # noqa: F401
+from lightning_preempt._platforms import identity
+from tests.support import servers
+
+torch.set_num_threads(1)
+os.environ["LIGHTNING_PREEMPT_NOTICES"] = "off"
+os.environ["PYTHONPATH"] = os.pathsep.join(
+    [
+        str(Path(sitecustomize.__file__).parent),
+        *filter(None, [os.environ.get("PYTHONPATH")]),
+        str(Path(__file__).parents[1]),
+    ]
+)
+for variable in list(os.environ):
+    keys = {identity.VARIABLE, *(platform.key for platform in identity._PLATFORMS)}
+    if variable in keys or variable.startswith(("AZURE_", "SLURM_", "KUBERNETES_")):
+        del os.environ[variable]
+
+
+@pytest.fixture(scope="session")
+def start_server(tmp_path_factory):
+    running = {}
+
+    def start(kind):
+        if kind not in running:
+            try:
+                running[kind] = servers.start(kind, tmp_path_factory.mktemp(kind))
+            except servers.NotInstalled as error:
+                (pytest.fail if os.environ.get("CI") else pytest.skip)(str(error))
+        return running[kind]
+
+    yield start
+    for server in running.values():
+        server.stop()
+
+
+@pytest.fixture
+def open_place(start_server, tmp_path):
+    """Gives an unused URL on a kind of store, and its storage_options."""
+
+    def open_place(kind):
+        if kind == "folder":
+            return servers.Place(str(tmp_path / "store"), {})
+        if kind == "memory":
+            return servers.Place(f"memory://{uuid.uuid4().hex}", {})
+        return start_server(kind).place(uuid.uuid4().hex)
+
+    return open_place
+
+
+@pytest.fixture(params=["folder", "azure", "gcs", "s3"])
+def place(request, open_place):
+    return open_place(request.param)
+
+
+@pytest.fixture
+def impatient(monkeypatch):
+    from lightning_preempt._store import store
+
+    for name in ("NORMAL", "BRIEF"):
+        monkeypatch.setattr(store, name, store.Patience(seconds=2, tries=3, first_pause=0.001))

@@ -1,0 +1,124 @@
+import json
+import tracemalloc
+from contextlib import suppress
+from pathlib import Path
+
+import pytest
+import torch
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from lightning_preempt import (
+    DamagedCheckpointError,
+    IncompatibleCheckpointError,
+    ShardedCheckpointIO,
+    list_checkpoints,
+    load_checkpoint,
+)
+from lightning_preempt._store.manifest import MAX_MANIFEST_BYTES, Manifest, checksum, seal
+
+SHARD = "rank0-shared0.safetensors"
+GOOD = {
+    "format": 1,
+    "summary": {},
+    "files": {"rank0-state.json": [2, "0" * 32], SHARD: [88, "0" * 32]},
+    "shared": {"w": ["float32", 4, [2, 3], [[SHARD, 64, [0, 0], [2, 3]]]]},
+    "private": [{}],
+}
+
+
+def sealed(content):
+    return seal(json.dumps(content).encode())
+
+
+@pytest.fixture
+def folder(tmp_path):
+    io = ShardedCheckpointIO()
+    io.save_checkpoint({"w": torch.ones(2, 3)}, tmp_path)
+    io.wait()
+    return Path(list_checkpoints(tmp_path)[0].url)
+
+
+def test_every_flipped_bit_is_damage_and_never_a_newer_format():
+    data = Manifest.decode(sealed(GOOD)).encode()
+    for bit in range(8 * len(data)):
+        flipped = bytearray(data)
+        flipped[bit // 8] ^= 1 << bit % 8
+        with pytest.raises(DamagedCheckpointError):
+            Manifest.decode(bytes(flipped))
+
+
+def test_newer_format_is_refused_by_name():
+    with pytest.raises(IncompatibleCheckpointError, match=r"format version 2.*Upgrade"):
+        Manifest.decode(sealed({"format": 2, "anything": "else"}))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        {"files": {**GOOD["files"], "../../etc/passwd": [1, "0" * 32]}},
+        {"files": {**GOOD["files"], SHARD: [1 << 50, "0" * 32]}},
+        {"shared": {"w": ["float32", 4, [1 << 40], [[SHARD, 64, [0], [1 << 40]]]]}},
+        {"shared": {"w": ["float32", 4, [1 << 40], []]}},
+        {"shared": {"w": ["float32", 4, [6], [[SHARD, 64, [1], [6]]]]}},
+        {"shared": {"w": ["float32", 4, [6], [["/etc/passwd", 0, [0], [6]]]]}},
+        {"shared": {f"w{index}": GOOD["shared"]["w"] for index in range(100)}},
+        {"private": []},
+    ],
+)
+def test_absurd_claim_is_refused(change):
+    with pytest.raises(DamagedCheckpointError, match="malformed"):
+        Manifest.decode(sealed({**GOOD, **change}))
+
+
+def test_deep_nesting_is_refused():
+    with pytest.raises(DamagedCheckpointError, match="malformed"):
+        Manifest.decode(seal(b"[" * 1_000_000))
+
+
+def test_oversized_manifest_is_refused_unread(folder):
+    with open(folder / "manifest.json", "r+b") as file:
+        file.truncate(MAX_MANIFEST_BYTES + 1)
+    tracemalloc.start()
+    try:
+        with pytest.raises(DamagedCheckpointError, match="larger than"):
+            load_checkpoint(folder)
+        assert tracemalloc.get_traced_memory()[1] < 10 << 20
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize(
+    "tree", [b"[" * 100_000, b'{"eval":"1"}', b'{"tensor":["absent",null]}', b'{"numpy":["|O",[1],"AAAAAAAAAAA="]}']
+)
+def test_malformed_state_with_a_right_checksum_is_damage(tree, folder):
+    content = json.loads((folder / "manifest.json").read_bytes())["manifest"]
+    content["files"]["rank0-state.json"] = [len(tree), checksum(tree)]
+    (folder / "rank0-state.json").write_bytes(tree)
+    (folder / "manifest.json").write_bytes(sealed(content))
+    with pytest.raises(DamagedCheckpointError, match="malformed"):
+        load_checkpoint(folder)
+
+
+ANY_JSON = st.recursive(
+    st.none() | st.booleans() | st.integers() | st.floats() | st.text(max_size=5) | st.just(SHARD),
+    lambda inner: st.lists(inner, max_size=4) | st.dictionaries(st.text(max_size=3), inner, max_size=3),
+    max_leaves=8,
+)
+
+
+def mutated(node, data):
+    if not node or not isinstance(node, list | dict) or data.draw(st.integers(0, 5)) == 0:
+        return data.draw(ANY_JSON)
+    copy = node.copy()
+    key = data.draw(st.sampled_from(list(node) if isinstance(node, dict) else range(len(node))))
+    copy[key] = mutated(node[key], data)
+    return copy
+
+
+@settings(max_examples=500, derandomize=True, deadline=None)
+@given(st.data())
+def test_parser_gives_a_manifest_or_one_of_our_errors(data):
+    with suppress(DamagedCheckpointError, IncompatibleCheckpointError):
+        manifest = Manifest.decode(sealed(mutated(GOOD, data)))
+        assert all(piece.file in manifest.files for tensor in manifest.tensors() for piece in tensor.pieces)

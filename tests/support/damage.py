@@ -1,0 +1,27 @@
+from pathlib import Path
+
+from lightning_preempt import list_checkpoints
+from tests.support.training import JOB
+
+
+def folders(dirpath):
+    """Newest first."""
+    return [Path(found.url) for found in list_checkpoints(dirpath / JOB)]
+
+
+def flip(path):
+    data = bytearray(path.read_bytes())
+    data[len(data) // 2] ^= 4
+    path.write_bytes(data)
+
+
+def truncate(path):
+    path.write_bytes(path.read_bytes()[:-1])
+
+
+def empty(path):
+    path.write_bytes(b"")
+
+
+def contents(folder):
+    return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}

@@ -1,0 +1,66 @@
+"""Resumes a script from every boundary, and through a chain of kills, and compares with an undisturbed run."""
+
+import random
+import shutil
+from pathlib import Path
+
+from lightning_preempt import list_checkpoints
+from lightning_preempt._fit import pacer
+from tests.support.training import JOB, kill_at, steps
+
+DOUBT = "may not be bit-identical"
+
+
+def save_before_every_validation():
+    """As a warning during each would make it."""
+
+    class Eager(pacer.Vigil):
+        def __init__(self, *arguments, **options):
+            super().__init__(*arguments, **options)
+            self.upload()
+
+    pacer.SHORT_VALIDATION_SECONDS, pacer.Vigil = -1, Eager
+
+
+def history(run, rank):
+    return [event for event in run.events(rank) if event[0] != "start"]
+
+
+def assert_continues(run, reference, step, ranks):
+    """`run` began at `step`, and from there on did just what `reference` did."""
+    for rank in range(ranks):
+        expected, seen = history(reference, rank), history(run, rank)
+        assert dict(run.events(rank)).get("start", step) == step
+        for got, wanted in zip(seen, expected[-len(seen) :], strict=True):
+            assert got == wanted, f"rank {rank}, resumed at step {step}:\n{got}\ninstead of\n{wanted}"
+        # Nothing is left out: every later step is there.
+        assert all(event in seen for event in expected if event[0].startswith("batch") and event[1][0] > step)
+
+
+def assert_exact_everywhere(script, folder, *, doubt=None, stride=1):
+    reference = script.launch().ok()
+    whole = script.launch(folder / "whole", keep_last=1000, before=save_before_every_validation).ok()
+    assert_continues(whole, reference, 0, script.ranks)
+    checkpoints = list_checkpoints(folder / "whole" / JOB)
+    reached = sorted({seen[0] for key, seen in reference.events() if key.startswith("batch")} - {0})
+    assert {found.step for found in checkpoints} >= set(reached)
+    for number, found in enumerate(checkpoints[::stride]):
+        dirpath = folder / str(number)
+        shutil.copytree(found.url, dirpath / JOB / "_checkpoints" / Path(found.url).name)
+        run = script.launch(dirpath, every_n_train_steps=1000).ok()
+        assert f"from step {found.step}," in run.output
+        assert_continues(run, reference, found.step, script.ranks)
+        assert "not resumable" not in run.output
+        assert DOUBT not in run.output or (doubt and doubt in run.output), run.output
+    assert_exact_through_kills(script, folder / "chain", reference, reached)
+
+
+def assert_exact_through_kills(script, dirpath, reference, reached):
+    start = 0
+    for step in sorted(random.Random(len(reached)).sample(reached[1:], min(4, len(reached) - 1))):
+        run = script.launch(dirpath, kill_at(step)).killed()
+        assert run["start"] == start
+        assert all(event in reference.events() for event in history(run, 0))
+        start = steps(dirpath)[0]
+        assert start >= reached[reached.index(step) - 1]
+    assert_continues(script.launch(dirpath).ok(), reference, start, script.ranks)
