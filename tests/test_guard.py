@@ -5,8 +5,6 @@ import sys
 
 import pytest
 
-from tests.support.guard.sitecustomize import LeftLoopback
-
 ELSEWHERE = "203.0.113.7"  # Reserved for documentation.
 
 
@@ -21,7 +19,7 @@ ELSEWHERE = "203.0.113.7"  # Reserved for documentation.
 )
 def test_anything_but_loopback_is_refused(event):
     sys.audit("socket.connect", None, ("127.0.0.1", 80))
-    with pytest.raises(LeftLoopback):
+    with pytest.raises(BaseException, match="would leave this machine"):
         sys.audit(*event)
 
 

@@ -127,7 +127,7 @@ class Leaf(Unpickled):
         with self.tap.reviving(position["tap"], hold=hold) if self.tap else nullcontext():
             iterator: Iterator[Any] = iter(self.loader)
         self._iterator, self._workers_at_start = iterator, dict(self.tap.received) if self.tap else {}
-        has_drawn_already = hold and self.loader.num_workers  # In `iter`, to give the workers their first work.
+        has_drawn_already = hold and position["workers"]  # In `iter`, to give the workers their first work.
         if self._count and not has_drawn_already:
             self.generators.restore(self._start["generators_at_first"])
         return iterator

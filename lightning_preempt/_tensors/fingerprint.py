@@ -10,6 +10,7 @@ import torch
 import xxhash
 
 from lightning_preempt._tensors.plan import SHARD_BYTES
+from lightning_preempt._tensors.staging import as_integers
 
 _COLUMNS = 1021  # A prime, so that the table lines up with no tensor's own rows.
 
@@ -45,4 +46,4 @@ def marginal_sums(tensor: torch.Tensor) -> torch.Tensor:
 def _bytes(tensor: torch.Tensor) -> torch.Tensor:
     if not tensor.numel():
         return torch.empty(0, dtype=torch.uint8, device=tensor.device)
-    return tensor.contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)
+    return as_integers(tensor).contiguous().as_strided((tensor.numel(),), (1,)).view(torch.uint8)

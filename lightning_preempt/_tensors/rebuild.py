@@ -17,6 +17,7 @@ import torch
 from lightning_preempt._errors import IncompatibleCheckpointError
 from lightning_preempt._log import printable
 from lightning_preempt._tensors.flatten import COLLECTIONS, DEFAULT_FACTORIES, SPARSE_PARTS, placeholder
+from lightning_preempt._tensors.staging import as_integers
 
 SAFE_LOAD_FIX = (
     "Store plain values instead, allow the class with torch.serialization.add_safe_globals, "
@@ -103,9 +104,11 @@ class _Rebuilder:
 
     def _dense(self, name: str, order: list[int] | None) -> torch.Tensor:
         if order is not None:
-            inverse = sorted(range(len(order)), key=order.__getitem__)
-            if not self._tensors[name].permute(order).is_contiguous():
-                self._tensors[name] = self._tensors[name].permute(order).contiguous().permute(inverse)
+            inverse, tensor = sorted(range(len(order)), key=order.__getitem__), self._tensors[name]
+            if not tensor.permute(order).is_contiguous():
+                self._tensors[name] = (
+                    as_integers(tensor).permute(order).contiguous().view(tensor.dtype).permute(inverse)
+                )
         return self._tensors[name]
 
     def _sparse(self, layout: str, shape: list[int], nodes: list[Any], coalesced: bool) -> torch.Tensor:

@@ -17,7 +17,7 @@ from tests.support.training import Model, Script, kill_at, loader
 class Wide(Model):
     """Has a parameter that DDP is told to leave alone, and state that only rank 1 has."""
 
-    _ddp_params_and_buffers_to_ignore = ("local",)
+    _ddp_params_and_buffers_to_ignore = ("local", ".local")  # DDP spells it both ways.
 
     def __init__(self):
         super().__init__(width=4096)

@@ -69,6 +69,15 @@ def test_unsafe_object_is_reported_at_the_first_save_and_nothing_is_lost(tmp_pat
     assert Script(SavesAnObject).launch(tmp_path, weights_only=False).ok()["start"] == 2
 
 
+class Silent(Model):
+    """`self.log` cannot be compiled."""
+
+    def training_step(self, batch, batch_idx):
+        return self.loss(batch)
+
+    validation_step = training_step
+
+
 class Compiled(kinds.WithMetrics):
     def __init__(self):
         super().__init__()
@@ -80,7 +89,7 @@ class Compiled(kinds.WithMetrics):
     [
         (Compiled, kinds.WithMetrics),
         (kinds.WithMetrics, Compiled),
-        (lambda: torch.compile(kinds.WithMetrics(), backend="eager"), kinds.WithMetrics),
+        (lambda: torch.compile(Silent(), backend="eager"), Silent),
     ],
 )
 def test_only_one_attempt_is_compiled(first, second, tmp_path):

@@ -24,6 +24,9 @@ class Tunable(Model):
     def train_dataloader(self):
         return loader(batch_size=self.batch_size)
 
+    def val_dataloader(self):
+        return loader(8, shuffle=False)
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters(), lr=self.lr)
 

@@ -35,11 +35,11 @@ def is_loopback(host):
 def guard(event, arguments):
     if event in ("socket.connect", "socket.sendto", "socket.sendmsg"):
         if isinstance(arguments[1], tuple) and not is_loopback(arguments[1][0]):
-            raise LeftLoopback(f"{event} to {arguments[1]}")
+            raise LeftLoopback(f"{event} to {arguments[1]} would leave this machine")
     elif event in ("socket.getaddrinfo", "socket.gethostbyname", "socket.gethostbyaddr") and not is_loopback(
         arguments[0]
     ):
-        raise LeftLoopback(f"{event} for {arguments[0]}")
+        raise LeftLoopback(f"{event} for {arguments[0]} would leave this machine")
 
 
 sys.addaudithook(guard)
