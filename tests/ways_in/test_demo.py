@@ -1,6 +1,5 @@
 import json
-import subprocess
-import sys
+import shutil
 
 from click.testing import CliRunner
 
@@ -14,14 +13,14 @@ DEMO = ["-m", "lightning_preempt._cli", "demo"]
 
 def test_demo_from_a_built_wheel_touches_only_what_it_created(tmp_path):
     source, site, store = tmp_path / "source", tmp_path / "site", tmp_path / "store"
-    subprocess.run(["git", "clone", "--quiet", ROOT, source], check=True)
-    subprocess.run(
-        [sys.executable, "-m", "pip", "install", "--quiet", "--no-deps", "--target", site, source], check=True
-    )
+    shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))
+    Command("-m", "build", "--wheel", "--no-isolation", cwd=source).ok()
+    (wheel,) = (source / "dist").iterdir()
+    Command("-m", "pip", "install", "--no-index", "--no-deps", "--target", site, wheel, cwd=tmp_path).ok()
     assert (site / "lightning_preempt/py.typed").exists()
     store.mkdir()
     (store / "mine").touch()
-    run = Command(*DEMO, "--dirpath", store, cwd=site).ok()
+    run = Command(*DEMO, "--dirpath", store, cwd=site).ok()  # `-m` looks in the working folder first.
     assert "Identical: all 300 losses" in run.output
     assert "Checkpoint at step 200 is damaged" in run.output
     assert [path.name for path in store.iterdir()] == ["mine"]

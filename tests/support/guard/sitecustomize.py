@@ -5,6 +5,7 @@ The suite imports this, and puts its folder on PYTHONPATH so that every Python i
 
 import ipaddress
 import os
+import socket
 import sys
 
 # Without these, the cloud clients look for credentials at a metadata address.
@@ -43,3 +44,4 @@ def guard(event, arguments):
 
 
 sys.addaudithook(guard)
+socket.getfqdn = lambda name="": "localhost"  # torchrun asks, and the answer could come from a name server.

@@ -1,0 +1,65 @@
+"""Real SIGKILLs at random instants, with the cloud stores behind a link that drops and refuses requests."""
+
+import itertools
+import random
+import signal
+import time
+from contextlib import ExitStack
+
+import pytest
+
+from lightning_preempt._store.job import Job
+from lightning_preempt._store.store import Store
+from lightning_preempt._tensors import plan
+from tests.faults.operations import IS_SOAK
+from tests.support.link import Link
+from tests.support.training import Model, Script, loader
+from tests.support.waiting import wait_until
+
+KILLS = 34 if IS_SOAK else 3
+
+
+@pytest.mark.timeout(3000)
+@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("kind", ["folder", "azure", "s3"])
+def test_every_job_ends_with_the_undisturbed_bits(kind, ranks, open_place, start_server, monkeypatch):
+    monkeypatch.setattr(plan, "SHARD_BYTES", 32 << 10)
+    script = Script(
+        lambda: Model(1024), lambda: loader(32 * ranks), trainer={"max_epochs": 8 if IS_SOAK else 3}, ranks=ranks
+    )
+    result, place, chance = script.result(), open_place(kind), random.Random(f"{kind} {ranks}")
+    kills = in_upload = 0
+    with ExitStack() as cleanup:
+        options, link = {}, None
+        if kind != "folder":
+            link = cleanup.enter_context(Link(start_server(kind).port, fault="any", odds=0.01))
+            options = start_server(kind).place("", port=link.port).options
+        for job_id in itertools.count():
+            job = Job(Store.open(f"{place.url}/{job_id}", place.options))
+            while True:
+                history = job.history()
+                committed = history.committed[0].step if history.committed else 0
+                run = script.launch(place.url, job_id=job_id, storage_options=options)
+                if kills < KILLS:
+                    if chance.random() < 0.8:  # Otherwise, the kill falls in the start or the restore.
+                        wait_until(lambda run=run: len(run.events()) > 1 or any(code is not None for code in run.codes))
+                    time.sleep(chance.uniform(0, 0.3))
+                    run.kill()
+                run.wait(600)
+                assert "damaged" not in run.output
+                assert dict(run.events()).get("start", committed) >= committed
+                if run.codes == [0] * ranks:
+                    break
+                assert -signal.SIGKILL in run.codes, run.output
+                history = job.history()
+                kills, in_upload = (
+                    kills + 1,
+                    in_upload + (max(history.files, default=None) not in [*history.committed, None]),
+                )
+            assert run["result"] == result
+            if kills >= KILLS:
+                break
+    faults = link.faults_dealt if link else 0
+    print(
+        f"{kind}, {ranks} ranks: {kills} kills, {in_upload} left a save unfinished, {faults} link faults, {job_id + 1} jobs"
+    )

@@ -1,0 +1,156 @@
+"""The store fails in mid-run, or a second attempt turns up."""
+
+import errno
+import os
+import time
+
+import pytest
+
+from lightning_preempt._store.backends import Folder
+from tests.support.damage import contents, folders
+from tests.support.link import Link
+from tests.support.processes import Launch, note
+from tests.support.training import At, Script, kill_at, loader, preempt_of, settle, steps
+from tests.support.waiting import wait_until
+
+SCRIPT = Script(val=None)
+pytestmark = pytest.mark.usefixtures("impatient")
+
+
+def disk_fills(step, rank=0):
+    def fill(trainer):
+        def write(self, path, chunks):
+            raise OSError(errno.ENOSPC, "No space left on device")
+
+        settle(trainer)
+        fill.write, Folder._write = Folder._write, write
+
+    def free(trainer):
+        settle(trainer)
+        Folder._write = fill.write
+
+    return At(step, fill, rank=rank), lambda step: At(step, free, rank=rank)
+
+
+@pytest.mark.parametrize("kind", ["azure", "s3"])
+@pytest.mark.parametrize("fault", ["503", "429", "403", "reset", "silent"])
+def test_training_goes_on_and_saving_resumes(kind, fault, start_server, open_place):
+    server, place = start_server(kind), open_place(kind)
+
+    def main():
+        link = Link(server.port)
+
+        def set_fault(value):
+            return lambda trainer: (settle(trainer), setattr(link, "fault", value))
+
+        outage = [At(4, set_fault(fault)), At(9, set_fault(None))]
+        options = server.place("", port=link.port).options
+        SCRIPT.main(place.url, *outage, storage_options=options, every_n_train_steps=3, keep_last=9)
+
+    run = Launch(main).ok()
+    assert "The save at step 6 failed" in run.output
+    assert "Saving works again: step 9" in run.output
+    assert steps(place.url, storage_options=place.options) == [12, 9, 3]
+    assert run["result"] == SCRIPT.result()
+
+
+def test_training_does_not_wait_for_a_failing_store(tmp_path):
+    def hang_after_one_error(trainer):
+        def write(self, path, chunks):
+            if not preempt_of(trainer)._session._pacer._saver.is_troubled:
+                raise OSError(errno.EIO, "Input/output error")
+            wait_until(lambda: trainer.global_step == 12)
+            note("in flight", path.split("-step")[-1].split("/")[0])
+            original(self, path, chunks)
+
+        settle(trainer)
+        original, Folder._write = Folder._write, write
+
+    run = SCRIPT.launch(tmp_path, At(3, hang_after_one_error)).ok()
+    assert {step for key, step in run.events() if key == "in flight"} == {"3", "12"}
+
+
+@pytest.mark.parametrize("rank", [0, 1])
+def test_full_disk_on_one_rank_hangs_none(tmp_path, rank):
+    fill, free = disk_fills(4, rank)
+    script = Script(train=lambda: loader(32), val=None, ranks=2)
+    run = script.launch(tmp_path, fill, free(9), every_n_train_steps=3, keep_last=9).ok()
+    assert run.output.count("no space left") == 1
+    assert steps(tmp_path) == [12, 9, 3]
+    assert len(os.listdir(tmp_path / "job/_checkpoints")) == 3
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_job_fails_after_max_outage(tmp_path, ranks):
+    linger = At(5, lambda trainer: (settle(trainer), time.sleep(0.2)))
+    run = Script(ranks=ranks, val=None).launch(tmp_path, disk_fills(3)[0], linger, max_outage="0.1s").ends_with(1)
+    assert "failing for more than max_outage=0.1 s" in run.output
+    assert "epoch 2" not in run
+    assert steps(tmp_path)[0] == 2
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_failed_final_save_is_an_error(tmp_path, ranks):
+    run = Script(ranks=ranks).launch(tmp_path, disk_fills(3)[0], max_outage=None).ends_with(1)
+    assert "epoch 2" in run
+    assert "its final state was not saved" in run.output
+
+
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_newer_attempt_wins_whatever_the_clocks_say(tmp_path, ranks):
+    script, store, go = Script(train=lambda: loader(16 * ranks), ranks=ranks), tmp_path / "store", tmp_path / "go"
+
+    def be_cut_off(trainer):
+        settle(trainer)
+        note("cut off")
+        wait_until(go.exists)
+
+    older = script.launch(store, At(5, be_cut_off), before=lambda: setattr(time, "time", lambda: 4e9))
+    wait_until(lambda: "cut off" in older)
+    assert script.launch(store, kill_at(8)).killed()["start"] == 4
+    before = {folder: contents(folder) for folder in folders(store)}
+    go.touch()
+    assert "Attempt 2 of job job has taken over, so attempt 1 stops" in older.ends_with(1).output
+    assert {folder: contents(folder) for folder in folders(store)} == before
+    last = script.launch(store).ok()
+    assert (last["start"], last["result"]) == (7, script.result())
+    assert len(os.listdir(store / "job/_checkpoints")) == 3
+
+
+def test_checkpoint_pruned_during_a_read_is_no_damage(tmp_path):
+    SCRIPT.launch(tmp_path, kill_at(4)).killed()
+
+    def let_another_attempt_overtake():
+        read = Folder._read
+
+        def overtaken(self, path):
+            if path.endswith(".safetensors"):
+                Folder._read = read
+                (tmp_path / "reading").touch()
+                wait_until((tmp_path / "overtaken").exists)
+            return read(self, path)
+
+        Folder._read = overtaken
+
+    slow = SCRIPT.launch(tmp_path, before=let_another_attempt_overtake, max_rollback_steps=0)
+    wait_until((tmp_path / "reading").exists)
+    SCRIPT.launch(tmp_path, kill_at(9)).killed()
+    (tmp_path / "overtaken").touch()
+    assert slow.ok()["start"] == 8
+    assert "damaged" not in slow.output
+
+
+def test_bytes_harmed_on_the_way_are_read_again(tmp_path):
+    SCRIPT.launch(tmp_path, kill_at(4)).killed()
+
+    def garble_each_file_once():
+        read, seen = Folder._read, set()
+
+        def garbling(self, path):
+            is_first = "_checkpoints" in path and path not in seen
+            seen.add(path)
+            return read(self, path)[::-1] if is_first else read(self, path)
+
+        Folder._read = garbling
+
+    assert SCRIPT.launch(tmp_path, before=garble_each_file_once).ok()["start"] == 3
