@@ -35,10 +35,11 @@ def load_checkpoint(
     """
     from lightning_preempt._resume.keys import without_our_keys
     from lightning_preempt._transfer.ranks import Ranks
+    from lightning_preempt._transfer.reader import Reading
     from lightning_preempt._transfer.recovery import load
 
     store = Store.open(urls.normalize(url), storage_options)
-    checkpoint: dict[str, Any] = without_our_keys(load(store, Ranks(), weights_only=weights_only).state)
+    checkpoint: dict[str, Any] = without_our_keys(load(store, Reading(Ranks(), weights_only)).state)
     return checkpoint
 
 

@@ -1,6 +1,7 @@
 """The callback."""
 
 import os
+from collections.abc import Sequence
 from datetime import timedelta
 from typing import Any, Literal
 
@@ -38,6 +39,9 @@ class PreemptCheckpoint(Callback):
         notices: Whose eviction notices to poll: `auto`, `off`, `azure`, `gcp` or `aws`. By default
             `LIGHTNING_PREEMPT_NOTICES`, else `auto`, which polls only on local evidence of a cloud.
         max_outage: Fail once saves have been failing for this long. `None` never does.
+        sync_artifacts: Keep the local files of `ModelCheckpoint`, `CSVLogger` and `TensorBoardLogger` in the store,
+            and bring them back on a resume.
+        sync_dirs: Local folders to treat likewise, of up to 10 GiB and 10,000 files each.
         weights_only: `False` lets a resume run pickled code from the store, as in `torch.load`.
         storage_options: Passed to fsspec, on top of its own configuration.
     """
@@ -57,6 +61,8 @@ class PreemptCheckpoint(Callback):
         exit_code: int = 143,
         notices: Literal["auto", "off", "azure", "gcp", "aws", False] | None = None,
         max_outage: str | float | timedelta | None = "1h",
+        sync_artifacts: bool = True,
+        sync_dirs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
         weights_only: bool = True,
         storage_options: dict[str, Any] | None = None,
     ) -> None:
@@ -75,6 +81,8 @@ class PreemptCheckpoint(Callback):
             exit_code=check.whole_number(exit_code, "exit_code", 0, 255),
             notices=check.resolve_notices(notices),
             max_outage_seconds=_optional(parse_duration, max_outage, "max_outage"),
+            sync_artifacts=check.flag(sync_artifacts, "sync_artifacts"),
+            sync_dirs=check.folders(sync_dirs),
             weights_only=check.flag(weights_only, "weights_only"),
             storage_options=check.options(storage_options),
         )

@@ -20,8 +20,10 @@ from lightning_preempt._store.store import MissingObjectError, Store
 from lightning_preempt._tensors.flatten import flatten
 from lightning_preempt._tensors.rebuild import SAFE_LOAD_FIX
 from lightning_preempt._transfer.ranks import Ranks
+from lightning_preempt._transfer.reader import Reading
 from lightning_preempt._transfer.recovery import is_ours, load
-from lightning_preempt._transfer.writer import Share, Writer
+from lightning_preempt._transfer.share import Share
+from lightning_preempt._transfer.writer import Writer
 
 __all__ = ["ShardedCheckpointIO"]
 
@@ -74,7 +76,7 @@ class ShardedCheckpointIO(CheckpointIO):
         store = self._open(path)
         if not is_ours(store):
             return _load_file(store, map_location or "cpu", weights_only)
-        state = without_our_keys(load(store, Ranks(), weights_only=weights_only).state)
+        state = without_our_keys(load(store, Reading(Ranks(), weights_only)).state)
         if isinstance(map_location, str | torch.device) and torch.device(map_location).type != "cpu":
             return apply_to_collection(state, torch.Tensor, lambda tensor: tensor.to(map_location))
         return state
@@ -118,7 +120,7 @@ def _replace(writer: Writer, share: Share, job: Job, step: int) -> None:
     history = job.history()
     _refuse_real_job(job, bool(history.recorded_attempts))
     name = CheckpointName(history.next_attempt(), history.next_sequence(), fit=1, step=step)
-    job.finite[name] = writer.store(share, job.folder(name), {"step": step})
+    writer.store(share, job.folder(name), {"step": step}, lambda manifest: job.note_manifest(name, manifest))
     job.prune(name, keep_last=1)
 
 

@@ -1,14 +1,23 @@
 """The command line: arguments in, exit status out."""
 
+from collections.abc import Callable
+from pathlib import Path
 from typing import Any
 
 import click
 
-from lightning_preempt._errors import ConfigurationError, PreemptError
+from lightning_preempt._cli import display, pruning, timeline
+from lightning_preempt._cli.survey import find_damage, find_jobs, survey
+from lightning_preempt._durations import parse_duration
+from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, PreemptError
+from lightning_preempt._log import counted, printable
+from lightning_preempt._store import names, urls
+from lightning_preempt._store.job import Job
+from lightning_preempt._store.store import Store
 
-EXIT_FOUND_A_PROBLEM = 1
-EXIT_USAGE = 2
-EXIT_STORE = 3
+EXIT_DAMAGE = 1
+_EXIT_CODES = {DamagedCheckpointError: EXIT_DAMAGE, ConfigurationError: 2, CheckpointNotFoundError: 4}
+_EXIT_OTHER = 3
 
 
 class _Commands(click.Group):
@@ -19,13 +28,161 @@ class _Commands(click.Group):
             return super().invoke(ctx)
         except PreemptError as error:
             click.echo(f"Error: {error}", err=True)
-            ctx.exit(EXIT_USAGE if isinstance(error, ConfigurationError) else EXIT_STORE)
+            ctx.exit(_EXIT_CODES.get(type(error), _EXIT_OTHER))
 
 
 @click.group(cls=_Commands, context_settings={"help_option_names": ["-h", "--help"]})
 @click.version_option(package_name="lightning-preempt")
 def main() -> None:
-    """Exact resume for PyTorch Lightning jobs on machines that vanish."""
+    """Look at and use the checkpoints that PreemptCheckpoint has stored.
+
+    Credentials come from the environment and from fsspec's configuration, as they do for the callback.
+
+    Exit status: 0 done, 1 damage, 2 wrong usage, 3 the store or the format cannot be used, 4 nothing found.
+    """
+
+
+def _on_store(command: Callable[..., None]) -> click.Command:
+    url = click.argument("store", metavar="URL", callback=lambda _, __, text: Store.open(urls.normalize(text, "URL")))
+    return main.command()(url(click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)))
+
+
+def _only_job(store: Store) -> Job:
+    jobs = find_jobs(store)
+    if "" not in jobs:
+        raise ConfigurationError(
+            f"{store} is not a job. Give one of those below it, such as {next(iter(jobs.values())).store}"
+        )
+    return jobs[""]
+
+
+@_on_store
+def ls(store: Store, as_json: bool) -> None:
+    """List a job's checkpoints, or the jobs below a folder."""
+    jobs = find_jobs(store)
+    entries = survey(jobs.pop("")).entries if "" in jobs else []
+    below = []
+    for path, job in jobs.items():
+        found = survey(job)
+        newest = found.entries[0].as_json() if found.entries else dict.fromkeys(("step", "epoch", "time"))
+        totals = {"checkpoints": len(found.entries), "bytes": sum(entry.size for entry in found.entries)}
+        state = "finished" if found.is_finished else "not finished"
+        below.append({"job": path, **newest, "url": job.store.url, **totals, "state": state})
+    checkpoints = [entry.as_json() for entry in entries]
+    if as_json:
+        display.as_json({"checkpoints": checkpoints, "jobs": below})
+        return
+    for rows, last in [(checkpoints, ["url"]), (below, ["checkpoints", "job"])]:
+        if rows:
+            cells = [
+                [r["step"], r["epoch"], display.size(r["bytes"]), display.age(r["time"]), r["state"], *map(r.get, last)]
+                for r in rows
+            ]
+            display.table(["step", "epoch", "size", "age", "state", *last], cells)
+    if not checkpoints and not below:
+        click.echo(f"{store} has no checkpoint yet.")
+
+
+@_on_store
+def status(store: Store, as_json: bool) -> None:
+    """Show where a job stands, and how each of its attempts went."""
+    job = _only_job(store)
+    report = timeline.status(survey(job), job.records())
+    (display.as_json if as_json else display.status)(report)
+
+
+@_on_store
+def verify(store: Store, as_json: bool) -> None:
+    """Read every byte of one checkpoint, or of all below URL, and name each damaged file."""
+    targets: list[tuple[Store, Job | None]]
+    if names.MARKER in (sizes := store.list()):
+        targets, total = [(store, None)], sum(sizes.values())
+    else:
+        histories = [(job, job.history()) for job in find_jobs(store).values()]
+        targets = [(job.folder(name), job) for job, history in histories for name in history.committed]
+        total = sum(sum(history.files[name].values()) for _, history in histories for name in history.committed)
+    results: list[dict[str, Any]] = []
+    with display.progress("Verifying", total) as advance:
+        for folder, job in targets:
+            try:
+                results.append({"url": folder.url, "damage": find_damage(folder, job, advance)})
+            except CheckpointNotFoundError:
+                continue  # The running job has pruned it.
+    if not results:
+        raise CheckpointNotFoundError(f"{store} has no checkpoint yet.")
+    if as_json:
+        display.as_json(results)
+    else:
+        for result in results:
+            click.echo(f"{'DAMAGED' if result['damage'] else 'ok':8}{printable(result['url'])}")
+            for problem in result["damage"]:
+                click.echo(f"{'':8}{problem}")
+    if any(result["damage"] for result in results):
+        raise SystemExit(EXIT_DAMAGE)
+
+
+@_on_store
+@click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
+@click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+@click.option("--no-weights-only", "runs_code", is_flag=True, help="Let the load run pickled code from the store.")
+def export(store: Store, out: Path, force: bool, runs_code: bool, as_json: bool) -> None:
+    """Write a checkpoint, or a job's newest valid one, to a .ckpt file, or its weights to a .safetensors file."""
+    if out.suffix not in (".ckpt", ".safetensors") or ":/" in str(out):
+        raise ConfigurationError("OUT must be a local file whose name ends in .ckpt or .safetensors.")
+    if (out := out.expanduser()).exists() and not force:
+        raise ConfigurationError(f"{printable(str(out))} exists. Pass --force to replace it.")
+    from lightning_preempt._cli import export as exporting
+
+    with display.progress("Fetching", None) as advance:
+        source = exporting.export(store, out, weights_only=not runs_code, advance=advance)
+    if as_json:
+        display.as_json({"url": source.url, "out": str(out)})
+    else:
+        click.echo(f"Wrote {printable(str(out))} from {source}")
+
+
+@_on_store
+@click.option("--keep", type=click.IntRange(1), help="Spare this many of each job's newest checkpoints.")
+@click.option("--older-than", metavar="AGE", help='Spare what is younger than this, such as "7d".')
+@click.option("--finished", is_flag=True, help="Touch only finished jobs. Without --keep, delete them whole.")
+@click.option("--delete-job", is_flag=True, help="Delete the job at URL whole, finished or not.")
+@click.option("--yes", is_flag=True, help="Delete. Without this, only show what would go.")
+def prune(
+    store: Store, keep: int | None, older_than: str | None, finished: bool, delete_job: bool, yes: bool, as_json: bool
+) -> None:
+    """Delete checkpoints at or below URL. A job's newest valid one goes only with the whole job."""
+    if delete_job == bool(keep or older_than or finished):
+        raise ConfigurationError(
+            "Say what to delete: --delete-job alone, or any of --keep, --older-than and --finished."
+        )
+    seconds = parse_duration(older_than, "--older-than") if older_than else None
+    jobs = [_only_job(store)] if delete_job else find_jobs(store).values()
+    plans = [
+        pruning.plan(survey(job), keep=keep, older_than=seconds, finished=finished, delete_job=delete_job)
+        for job in jobs
+    ]
+    doomed: list[dict[str, Any]] = [
+        {
+            "url": plan.survey.job.folder(name).url,
+            "step": name.step,
+            "bytes": sum(plan.survey.history.files[name].values()),
+        }
+        for plan in plans
+        for name in plan.checkpoints
+    ]
+    whole = [plan.survey.job.store.url for plan in plans if plan.is_whole_job]
+    for plan in plans if yes else ():
+        plan.carry_out()
+    if as_json:
+        display.as_json({"deleted": yes, "checkpoints": doomed, "jobs": whole})
+        return
+    if doomed:
+        display.table(
+            ["step", "size", "url"], [[row["step"], display.size(row["bytes"]), row["url"]] for row in doomed]
+        )
+    what = f"{counted(len(doomed), 'checkpoint')} ({display.size(sum(row['bytes'] for row in doomed))})"
+    what += f", and with them {counted(len(whole), 'whole job')}" if whole else ""
+    click.echo(f"Deleted {what}." if yes else f"Would delete {what}. Pass --yes to do it.")
 
 
 @main.command()
@@ -36,4 +193,4 @@ def demo(dirpath: str | None, devices: int) -> None:
     from lightning_preempt._cli.demo import run_demo
 
     if not run_demo(dirpath, devices):
-        raise SystemExit(EXIT_FOUND_A_PROBLEM)
+        raise SystemExit(EXIT_DAMAGE)

@@ -12,6 +12,7 @@ from lightning_preempt._fit.saver import Saver
 from lightning_preempt._fit.schedule import Schedule
 from lightning_preempt._fit.vigil import Vigil
 from lightning_preempt._log import log
+from lightning_preempt._resume import metrics
 from lightning_preempt._resume.keys import KEY
 from lightning_preempt._resume.snapshot import Boundary, Snapshots
 from lightning_preempt._transfer.ranks import Ranks
@@ -49,12 +50,14 @@ class Pacer:
         self._trainer, self._snapshots, self._saver, self._schedule = trainer, snapshots, saver, schedule
         self._ranks, self._alerts, self._departure, self._identity = ranks, alerts, departure, identity
         self._saved_place: tuple[int, Boundary] | None = None
+        self._has_recorded_end = False
         self._vigil: Vigil | None = None
         self._validation_began: float | None = None
         self._last_validation_seconds: float | None = None
 
     def on_boundary(self, boundary: Boundary) -> None:
         self._saved_place = self._saved_place or self._place(boundary)
+        self._schedule.note_step(is_uploading=self._saver.busy, is_typical=self._validation_began is None)
         self._after_validation()
         if boundary is Boundary.END:
             self._finish()
@@ -66,13 +69,19 @@ class Pacer:
     def stop_if_told(self) -> None:
         """For the training thread to call when it can, between boundaries."""
         if self._vigil and self._vigil.may_stop:
-            self._departure.exit(self._vigil.urgency, self.outcome())
+            self._departure.exit(self._vigil.urgency, self._last_words())
+
+    def record_end(self, outcome: str) -> None:
+        if not self._has_recorded_end:
+            self._has_recorded_end = True
+            self._saver.record_end({"outcome": outcome, "step": self._trainer.global_step, **self._schedule.so_far()})
 
     def close(self) -> None:
         if self._vigil:
             self._vigil.end()
 
-    def outcome(self) -> str:
+    def _last_words(self) -> str:
+        self.record_end("preempted")
         committed = self._saver.committed
         newest = f"Step {committed.step} is committed." if committed else "This attempt has committed nothing."
         return f"The last save failed. {newest}" if self._saver.failure else newest
@@ -91,7 +100,7 @@ class Pacer:
         agreed = self._agree()
         expected = agreed.last_validation_ms / 1000 if self._last_validation_seconds is not None else math.inf
         if expected > SHORT_VALIDATION_SECONDS:
-            agreed = self._await_upload(agreed, max(1.0, 0.1 * expected) if expected < math.inf else 1.0)
+            agreed = self._await_upload(agreed, max(1.0, 0.1 * expected))
             if agreed.urgency >= Urgency.REQUEUE:
                 self._save_and_stop(Boundary.VALIDATION, agreed)
             self._keep_vigil(agreed)
@@ -107,7 +116,7 @@ class Pacer:
             upload=self._stage(Boundary.VALIDATION) if can_save else lambda: None,
             upload_after=2 * SHORT_VALIDATION_SECONDS if is_due else LONG_VALIDATION_SECONDS,
             is_uploading=lambda: self._saver.busy,
-            exit_now=lambda urgency: self._departure.exit_now(urgency, self.outcome()),
+            exit_now=lambda urgency: self._departure.exit_now(urgency, self._last_words()),
         )
 
     def _after_validation(self) -> None:
@@ -124,7 +133,7 @@ class Pacer:
     def _save_and_stop(self, boundary: Boundary, agreed: Agreed) -> NoReturn:
         self._saver.is_hurried = True
         self._save_now(boundary, agreed)
-        self._departure.exit(Urgency(agreed.urgency), self.outcome())
+        self._departure.exit(Urgency(agreed.urgency), self._last_words())
 
     def _finish(self) -> None:
         self._save_now(Boundary.END, self._agree())
@@ -132,9 +141,10 @@ class Pacer:
             log.warning(str(self._saver.unsafe))
         failure = next(filter(None, self._ranks.gather(self._saver.failure)), None)
         if (urgency := Urgency(self._ranks.maximum([self._alerts.urgency()])[0])) >= Urgency.REQUEUE:
-            self._departure.exit(urgency, self.outcome())
+            self._departure.exit(urgency, self._last_words())
         if failure:
             raise type(failure)(f"Training has finished, but its final state was not saved. {failure}")
+        self.record_end("finished")
 
     def _save_now(self, boundary: Boundary, agreed: Agreed) -> None:
         """An upload in flight is left to finish if it is nearly there, and otherwise gives way to this newer one."""
@@ -158,7 +168,8 @@ class Pacer:
     def _agree(self) -> Agreed:
         saver = self._saver
         fatal, is_busy = saver.fatal(), saver.busy
-        self._schedule.note_uploads(saver)
+        if figures := self._schedule.note_commit(saver):
+            metrics.send_to_loggers(self._trainer, {f"preempt/{name}": value for name, value in figures.items()})
         mine = Agreed(
             urgency=self._alerts.urgency(),
             is_time_due=self._ranks.rank == 0 and self._schedule.is_time_due(has_failed=saver.failure is not None),
@@ -195,6 +206,7 @@ class Pacer:
             "epoch": trainer.current_epoch,
             "finished": boundary is Boundary.END,
             "trained_seconds": self._schedule.trained_seconds,
+            "attempt": self._schedule.so_far(saves_to_come=1),
         }
         launch = self._saver.stage(checkpoint, trainer.lightning_module.parameters(), summary)
         stall_seconds = time.monotonic() - began

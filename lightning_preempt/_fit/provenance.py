@@ -13,7 +13,9 @@ import numpy as np
 import torch
 
 from lightning_preempt._errors import IncompatibleCheckpointError
+from lightning_preempt._fit.settings import Settings
 from lightning_preempt._log import printable
+from lightning_preempt._resume.launch import is_child_of_script
 from lightning_preempt._resume.model import named_parameters
 
 _PATH_NAME = re.compile(r"(^|[_.])(dir|path|root|folder|file|url|uri)s?$|(dir|path)$", re.IGNORECASE)
@@ -28,13 +30,15 @@ _models_by_key: dict[tuple[str, int], "weakref.ref[torch.nn.Module]"] = {}
 class Provenance:
     """Taken before anything is restored, so that every attempt describes the model at the same moment."""
 
-    def __init__(self, trainer: Any, label: str, job_url: str, fit: int) -> None:
-        self._module, self._label, self._key = trainer.lightning_module, label, (job_url, fit)
+    def __init__(self, trainer: Any, settings: Settings, fit: int) -> None:
+        self._module, self._label, self._key = trainer.lightning_module, settings.label, (settings.job_url, fit)
+        self._is_launched_by_origin = is_child_of_script(trainer)
         hyperparameters = dict(_leaves(self._module.hparams, ""))
         hyperparameters.update(_leaves(getattr(trainer.datamodule, "hparams", {}), "datamodule"))
-        self.record = {
+        self.record: dict[str, Any] = {
             "parameters": {name: _shape(p) for name, p in named_parameters(self._module).items()},
             "hyperparameters": hyperparameters,
+            "origin": settings.origin,
         }
 
     def check_model(self, stored: Mapping[str, Any]) -> None:
@@ -53,6 +57,8 @@ class Provenance:
             reason = f"with other hyperparameters: {changes}"
         elif self._key in _models_by_key and _models_by_key[self._key]() is not self._module:
             reason = "for another model object in this process"
+        elif self._is_launched_by_origin and stored["origin"] == self.record["origin"]:
+            reason = "in an earlier fit of this process"  # What the ranks of that fit knew has gone with them.
         else:
             return
         raise IncompatibleCheckpointError(f"Nothing would be trained: {self._label} has finished, {reason}. {_FIX}")

@@ -1,6 +1,7 @@
 """Ties one fit to its job, from `setup` to `teardown`."""
 
 import secrets
+import time
 import weakref
 from contextlib import ExitStack
 from dataclasses import replace
@@ -8,18 +9,19 @@ from typing import Any
 
 import torch
 
-from lightning_preempt._errors import ConfigurationError, StoreError
+from lightning_preempt._errors import ConfigurationError, StoreError, SupersededError
 from lightning_preempt._fit import doubts, start
 from lightning_preempt._fit.alerts import Alerts, Urgency
 from lightning_preempt._fit.departure import Departure
 from lightning_preempt._fit.pacer import Pacer
 from lightning_preempt._fit.provenance import Provenance
+from lightning_preempt._fit.run_folder import RunFolder
 from lightning_preempt._fit.saver import Saver
 from lightning_preempt._fit.schedule import Schedule
 from lightning_preempt._fit.settings import Settings
 from lightning_preempt._log import log
 from lightning_preempt._platforms import notices, schedulers
-from lightning_preempt._resume import compat, launch
+from lightning_preempt._resume import compat, launch, strategies
 from lightning_preempt._resume.keys import KEY
 from lightning_preempt._resume.loop import Loop
 from lightning_preempt._resume.patches import Patches
@@ -28,10 +30,11 @@ from lightning_preempt._store.job import Job
 from lightning_preempt._store.store import Store
 from lightning_preempt._transfer.probe import prove
 from lightning_preempt._transfer.ranks import Ranks
-from lightning_preempt._transfer.reader import Loaded
+from lightning_preempt._transfer.reader import Loaded, Reading
 from lightning_preempt._transfer.recovery import Recovery
 
 UPLOAD_GRACE_SECONDS = 10.0  # After Ctrl+C or an exception.
+_OUTCOMES = {KeyboardInterrupt: "interrupted", SupersededError: "superseded"}
 
 _fits_completed: "weakref.WeakKeyDictionary[Any, dict[str, int]]" = weakref.WeakKeyDictionary()
 
@@ -39,13 +42,14 @@ _fits_completed: "weakref.WeakKeyDictionary[Any, dict[str, int]]" = weakref.Weak
 class Session:
     def __init__(self, trainer: Any, callback: object, settings: Settings) -> None:
         compat.check_lightning(trainer)
-        compat.check_strategy(trainer)
+        strategies.check_strategy(trainer)
+        self._began = time.monotonic()
         self._trainer, self._seed = trainer, torch.initial_seed()
         self._pacer: Pacer | None = None
         self._stored_identity: dict[str, Any] | None = None
         self._recovery: Recovery
         with ExitStack() as cleanup:
-            self._ranks = Ranks.join(compat.collective_timeout(trainer)) if trainer.world_size > 1 else Ranks()
+            self._ranks = Ranks.join(strategies.collective_timeout(trainer)) if trainer.world_size > 1 else Ranks()
             cleanup.callback(self._ranks.leave)
             # Rank 0 decides: a launcher may not hand the others all that the ID is made from.
             job_id, topic = self._ranks.on_first(lambda: (settings.job_id, secrets.token_hex(4)))
@@ -57,7 +61,7 @@ class Session:
             self._alerts = Alerts(self._cloud if trainer.local_rank == 0 else None)
             cleanup.callback(self._alerts.close)
             self._departure = Departure(trainer, self._ranks, self._alerts, settings.exit_code, topic)
-            patches = Patches()
+            patches = self._patches = Patches()
             cleanup.callback(patches.undo)
             self._loop = Loop(trainer, callback, self._ranks, self, patches)
             cleanup.callback(self._loop.close)
@@ -66,26 +70,29 @@ class Session:
 
     def choose_checkpoint(self, ckpt_path: Any) -> Loaded | None:
         settings = self.settings
-        self._provenance = Provenance(self._trainer, settings.label, settings.job_url, self._fit)
-        self._recovery = start.find_own_checkpoint(self._job, self._ranks, settings, self._fit)
+        self._provenance = Provenance(self._trainer, settings, self._fit)
+        reading = Reading(self._ranks, settings.weights_only, strategies.templates(self._trainer))
+        self._recovery = start.find_own_checkpoint(self._job, reading, settings, self._fit)
         loaded = self._recovery.loaded
-        self._trained_before = float(loaded.summary.get("trained_seconds", 0.0)) if loaded else 0.0
+        self._resumed_summary = loaded.manifest.summary if loaded else {}
         if loaded:
             self._stored_identity = self._identity_in(loaded)
             self._provenance.check_model(self._stored_identity)
+        self._run_folder = RunFolder(self._trainer, settings, self._job, self._patches)
+        self._run_folder.restore(loaded, self._ranks)
         message = start.describe_start(self._recovery, ckpt_path, settings, self._fit)
         is_routine = settings.auto_resume and not (self._recovery.damaged or self._recovery.diverged)
         self._say(message, is_warning=not is_routine)
         if doubts.is_unseeded():
             self._say(doubts.UNSEEDED, is_warning=True)
         self._recovery.loaded = None  # Or the weights would stay in memory twice.
-        return loaded or start.load_ckpt_path(ckpt_path, self._ranks, settings)
+        return loaded or start.load_warm_start(ckpt_path, reading, settings)
 
     def on_resumed(self, reasons: list[str]) -> None:
         seed_before = self._stored_identity["seed"] if self._stored_identity else self._seed
         reasons = [*reasons, *doubts.about_trainer(self._trainer, seed_before, self._seed)]
         if everywhere := dict.fromkeys(reason for each in self._ranks.gather(reasons) for reason in each):
-            self._say(f"The resumed run may not be bit-identical: {'; '.join(everywhere)}.", is_warning=True)
+            self._say(f"The resumed run may no longer be bit-identical: {'; '.join(everywhere)}.", is_warning=True)
         if self._stored_identity and (changes := self._provenance.changed_hyperparameters(self._stored_identity)):
             self._say(f"Hyperparameters differ from the checkpoint's: {changes}.", is_warning=True)
 
@@ -108,6 +115,9 @@ class Session:
 
     def close(self, exception: BaseException | None = None) -> None:
         self._cleanup.close()
+        if self._pacer and exception:
+            # The type alone, since a message may hold a secret.
+            self._pacer.record_end(_OUTCOMES.get(type(exception), f"failed with {type(exception).__name__}"))
         if isinstance(exception, SystemExit | KeyboardInterrupt):
             return
         # Either the signal came after the last boundary, or it took away a rank or a process that this one needed.
@@ -146,12 +156,19 @@ class Session:
     def _begin_training(self) -> Pacer:
         """Only now is the job claimed, so that a launch which fails to restore cannot stop a healthy one."""
         trainer, ranks, step = self._trainer, self._ranks, self._trainer.global_step
-        compat.check_optimizers(trainer)
         self._alerts.signals.reclaim()
-        saver = Saver(self._job, ranks, self.settings, self._recovery, self._fit, step)
+        record = {
+            "step": step,
+            "from_summary": self._resumed_summary,
+            "restoring_seconds": time.monotonic() - self._began,
+            "event_files": self._run_folder.event_files,
+        }
+        backup = self._run_folder.backup() if ranks.rank == 0 else None
+        saver = Saver(self._job, ranks, self.settings, self._recovery, self._fit, record, backup)
         self._cleanup.callback(saver.close, UPLOAD_GRACE_SECONDS)
         notice = schedulers.shortest_notice(self._cloud)
-        schedule = Schedule(self.settings, step, self._trained_before, notice, speaks=ranks.rank == 0)
+        trained_before = float(self._resumed_summary.get("trained_seconds", 0.0))
+        schedule = Schedule(self.settings, step, trained_before, notice, speaks=ranks.rank == 0)
         identity = {**self._provenance.record, "seed": self._seed}
         pacer = Pacer(trainer, self._loop.snapshots, saver, schedule, ranks, self._alerts, self._departure, identity)
         self._cleanup.callback(pacer.close)

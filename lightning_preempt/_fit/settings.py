@@ -1,7 +1,8 @@
 """The callback's arguments, checked."""
 
 import os
-from collections.abc import Mapping
+import secrets
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
 from typing import Any
@@ -11,9 +12,10 @@ from lightning_preempt._log import printable
 from lightning_preempt._platforms import identity
 from lightning_preempt._platforms.identity import JobId
 from lightning_preempt._platforms.notices import CLOUDS
-from lightning_preempt._store.urls import scheme_of
+from lightning_preempt._store.urls import normalize, scheme_of
 
 NOTICES_VARIABLE = "LIGHTNING_PREEMPT_NOTICES"
+_INTERPRETER = secrets.token_hex(4)
 
 
 @dataclass(frozen=True)
@@ -30,8 +32,12 @@ class Settings:
     exit_code: int
     notices: str
     max_outage_seconds: float | None
+    sync_artifacts: bool
+    sync_dirs: Mapping[str, str]  # As typed, and in full.
     weights_only: bool
     storage_options: Mapping[str, Any] = field(repr=False)
+    # Names the process that made the callback, also in the ranks that it spawns.
+    origin: str = field(default_factory=lambda: f"{_INTERPRETER}-{os.getpid()}")
 
     def __post_init__(self) -> None:
         if self.every_n_train_steps and self.interval_seconds:
@@ -92,6 +98,14 @@ def flag(value: object, argument: str) -> bool:
     if not isinstance(value, bool):
         raise ConfigurationError(f"{argument} must be True or False, not {value!r}.")
     return value
+
+
+def folders(value: Any) -> dict[str, str]:
+    typed = [value] if isinstance(value, str | os.PathLike) or not isinstance(value, Iterable) else value
+    resolved = [(each, normalize(each, "sync_dirs")) for each in typed if each is not None]
+    if any(scheme_of(folder) or os.path.isfile(folder) for _, folder in resolved):
+        raise ConfigurationError("sync_dirs takes local folders. Name a file's folder, and leave out URLs.")
+    return {os.path.normpath(each): folder for each, folder in resolved}
 
 
 def options(value: object) -> dict[str, Any]:

@@ -70,7 +70,7 @@ class Batches(Unpickled):
     def position(self) -> dict[str, Any]:
         holds_batch = self._looks_ahead and bool(self._fetcher.batches)
         mark = self._before_fetch if holds_batch and self._before_fetch else self._mark()
-        return {**mark(), "fetched": self._fetcher.fetched, "done": self._fetcher.done}
+        return {**mark(), "fetched": self._fetcher.fetched, "done": self._fetcher.done, "length": self._fetcher.length}
 
     def resume(self, position: Mapping[str, Any]) -> None:
         for leaf, saved in zip(self.leaves, position["leaves"], strict=True):
@@ -81,8 +81,24 @@ class Batches(Unpickled):
             iter(self._fetcher)
         self._fetcher.fetched, self._fetcher.done = position["fetched"], position["done"]
 
-    def restart(self) -> None:
+    def deal_anew(self, position: Mapping[str, Any]) -> int | None:
+        """Goes on with just the samples not yet trained on, and tells how many batches of the epoch count as done.
+
+        Where those samples cannot be told, the epoch starts over and the result is `None`.
+        """
+        is_single = len(self.leaves) == len(position["leaves"]) == 1
+        dealt = self.leaves[0].deal_anew(position["leaves"][0]) if is_single else None
+        if dealt is None:
+            iter(self._fetcher)
+            return None
+        self.leaves[0].resume_at(dealt[0])
         iter(self._fetcher)
+        length = self._fetcher.length
+        # Under `limit_train_batches`, the same fraction of the epoch is done.
+        by_fraction = position["fetched"] * length // (position["length"] or 1) if length < len(self.leaves[0]) else 0
+        self._fetcher.fetched = done = max(length - dealt[1], by_fraction)
+        self._fetcher.done = done >= length
+        return int(done)
 
     def _mark(self) -> Callable[[], dict[str, Any]]:
         iterator = self.combined._iterator

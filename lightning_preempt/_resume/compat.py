@@ -1,7 +1,6 @@
 """What we need of Lightning, checked before training, and the two package names that it goes by."""
 
 import importlib
-from datetime import timedelta
 from operator import attrgetter
 from typing import Any
 
@@ -13,7 +12,8 @@ _NEEDED = [
     "_checkpoint_connector.restore_callbacks",
     "_checkpoint_connector.restore_datamodule",
     "_checkpoint_connector.restore_model",
-    "_checkpoint_connector.restore_optimizers_and_schedulers",
+    "_checkpoint_connector.restore_lr_schedulers",
+    "_checkpoint_connector.restore_optimizers",
     "_checkpoint_connector.restore_precision_plugin_state",
     "_checkpoint_connector.restore_training_state",
     "_checkpoint_connector.resume_start",
@@ -31,6 +31,7 @@ _NEEDED = [
     "fit_loop._restarting",
     "fit_loop.on_advance_end",
     "fit_loop.on_advance_start",
+    "fit_loop.on_run_start",
     "fit_loop.setup_data",
     "fit_loop.epoch_loop._num_ready_batches_reached",
     "fit_loop.epoch_loop._results",
@@ -60,30 +61,6 @@ def check_lightning(trainer: Any) -> None:
             ) from None
 
 
-def check_strategy(trainer: Any) -> None:
-    """Refuses what we would only pretend to protect."""
-    strategies, strategy = lightning_module(trainer, "strategies"), trainer.strategy
-    replicated = isinstance(strategy, strategies.SingleDeviceStrategy | strategies.DDPStrategy)
-    if not replicated or isinstance(strategy, strategies.DeepSpeedStrategy | strategies.SingleDeviceXLAStrategy):
-        raise ConfigurationError(
-            f"PreemptCheckpoint cannot protect a run under {type(strategy).__name__}. It works on a single device "
-            "and under DDP (ddp, ddp_spawn, torchrun). Change the strategy, or remove the callback."
-        )
-
-
 def is_trial_run(trainer: Any) -> bool:
     """Whether this `fit` is a `fast_dev_run` or the Tuner's, which must neither resume nor be saved."""
     return bool(trainer.fast_dev_run) or any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
-
-
-def check_optimizers(trainer: Any) -> None:
-    for optimizer in trainer.optimizers:
-        if hasattr(optimizer, "consolidate_state_dict"):
-            raise ConfigurationError(
-                f"PreemptCheckpoint cannot save the sharded state of {type(optimizer).__name__}. Use an ordinary "
-                "optimizer, or remove the callback."
-            )
-
-
-def collective_timeout(trainer: Any) -> timedelta | None:
-    return getattr(trainer.strategy, "_timeout", None)

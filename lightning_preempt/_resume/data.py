@@ -1,7 +1,7 @@
 """All of a fit's data: how its loaders were made, and where they stand."""
 
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, nullcontext
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -39,9 +39,12 @@ class _Maker:
     def _set_up(self, set_up: Callable[[], None]) -> None:
         loop, last_made = self._loop, f"_last_{self._stage}_dl_reload_epoch"
         if not self.awaiting_resume:
-            if loop._combined_loader is None or getattr(loop, f"_should_reload_{self._stage}_dl"):
-                recipe = self._conditions()
-                set_up()
+            # A hook that ran before ours may have made the loaders, by asking for `estimated_stepping_batches`.
+            is_unseen = self.recipe is None and loop._combined_loader is not None
+            if is_unseen or loop._combined_loader is None or getattr(loop, f"_should_reload_{self._stage}_dl"):
+                recipe, loop._combined_loader = self._conditions(), None
+                with self._as_it_was(recipe) if is_unseen else nullcontext():
+                    set_up()
                 self.recipe = {**recipe, "last_made": getattr(loop, last_made)}
                 self._made()
         elif self.recipe and (loop._combined_loader is None or loop._combined_loader is not self._repeated):
@@ -126,21 +129,26 @@ class Data:
             if before.get(name, now[name]) != now[name]
         ]
 
-    def resume(self, saved: Saved, *, same_shape: bool) -> list[str]:
+    def resume(self, saved: Saved) -> list[str]:
         """Returns the reasons why what follows may differ from the interrupted job. Disturbs the generators."""
+        batches, position = self._wake(saved), saved["position"]
+        for idle, parked in zip(self._idle(position is not None), saved["parked"], strict=False):
+            idle.unpark(parked)
+        if position:
+            batches.resume(position)
+        return [doubt for leaf in batches.leaves for doubt in leaf.doubts]
+
+    def resume_changed(self, saved: Saved) -> int | None:
+        """In place of `resume`, where there are `changes`. See `Batches.deal_anew`."""
+        batches = self._wake(saved)
+        return batches.deal_anew(saved["position"]) if saved["position"] else None
+
+    def _wake(self, saved: Saved) -> Batches:
         self._val_loop.setup_data()
         self.expect(None)
-        batches, position = self._batches, saved["position"]
-        assert batches is not None
         self._val_loop._seen_batches_per_dataloader.update(saved["val_batches_seen"])
-        if same_shape:
-            for idle, parked in zip(self._idle(position is not None), saved["parked"], strict=False):
-                idle.unpark(parked)
-        if position and same_shape:
-            batches.resume(position)
-        elif position:
-            batches.restart()
-        return [doubt for leaf in batches.leaves for doubt in leaf.doubts]
+        assert self._batches is not None
+        return self._batches
 
     def _idle(self, within_epoch: bool) -> list[Leaf | Tap]:
         """The loaders that are between two passes."""

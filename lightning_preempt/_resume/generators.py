@@ -2,6 +2,7 @@
 
 import array
 import random
+import re
 from collections.abc import Iterator, Mapping
 from typing import Any
 
@@ -10,7 +11,7 @@ import torch
 
 State = dict[str, Any]
 
-_LINKS = {"sampler", "batch_sampler", "dataset", "datasets", "collate_fn", "transform", "transforms"}
+_LINK = re.compile("sampler|dataset|collat|transform|aug|noise|mix|mask", re.IGNORECASE)
 _KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
 _MAX_DEPTH = 6
 _MAX_SIBLINGS = 64
@@ -41,6 +42,13 @@ class Generators:
                 _set(getattr(owner, name), saved)
 
 
+def reseed(key: str) -> None:
+    """Seeds the global generators, the accelerator's too."""
+    random.seed(key)
+    np.random.seed(random.getrandbits(32))
+    torch.manual_seed(random.getrandbits(32))
+
+
 def capture_device(device: torch.device) -> torch.Tensor | None:
     module = getattr(torch, device.type, None)
     return module.get_rng_state(device) if module and hasattr(module, "get_rng_state") else None
@@ -56,14 +64,14 @@ def _globals() -> dict[str, Any]:
 
 def _find(owner: object, path: str, depth: int) -> Iterator[tuple[str, tuple[object, str]]]:
     if isinstance(owner, list | tuple):
-        for index, item in enumerate(owner[:_MAX_SIBLINGS]):
+        for index, item in enumerate(owner[:_MAX_SIBLINGS] if depth <= _MAX_DEPTH else ()):
             yield from _find(item, f"{path}.{index}", depth + 1)
     elif depth <= _MAX_DEPTH and not isinstance(owner, type):
         for name, value in list(getattr(owner, "__dict__", {}).items()):
             is_generator = isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
             if is_generator or (name in ("epoch", "_epoch") and type(value) is int):
                 yield f"{path}.{name}", (owner, name)
-            elif name.lstrip("_") in _LINKS:
+            elif _LINK.search(name):
                 yield from _find(value, f"{path}.{name}", depth + 1)
 
 

@@ -3,17 +3,21 @@
 import collections
 import copy
 import itertools
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from typing import Any
 
 import xxhash
+
+from lightning_preempt._tensors.flatten import is_plain_data
 
 
 class IndexPass:
     """One pass over a sampler. While `held`, it seems empty, so that workers can start without being given work."""
 
-    def __init__(self, source: Iterator[Any], *, held: bool) -> None:
+    def __init__(self, source: Iterator[Any], observe: Callable[[], Any], *, held: bool) -> None:
         self.held = held
+        self.at_first_draw: Any = None  # What `observe` gave.
+        self._observe = observe
         self._source = source
         self._drawn = 0
         self._exhausted = False
@@ -38,26 +42,34 @@ class IndexPass:
 
     def position(self) -> dict[str, Any]:
         # Indices that workers were given ahead came from earlier states of the generators, so they are kept as such.
+        # Those of the user's own classes cannot be, and are drawn again.
+        ahead = [*self._in_flight, *self._owed]
+        can_keep = is_plain_data(ahead)
         return {
-            "drawn": self._drawn,
-            "exhausted": self._exhausted,
-            "ahead": [*self._in_flight, *self._owed],
-            "newest": self._newest,
+            "drawn": self._drawn if can_keep else self._drawn - len(ahead),
+            "exhausted": self._exhausted and can_keep,
+            "ahead": ahead if can_keep else [],
+            "newest": _digest(self._newest) if can_keep else None,
+            "at_first_draw": self.at_first_draw,
         }
 
-    def skip_to(self, position: Mapping[str, Any]) -> bool:
-        """Tells whether the sampler repeated itself."""
+    def skip_to(self, position: Mapping[str, Any], source: Iterator[Any] | None = None) -> bool:
+        """Tells whether the sampler repeated itself. `source` takes the sampler's place for this pass."""
+        self._source = source or self._source
         for index in itertools.islice(self._source, position["drawn"]):
             self._newest = index
-        repeated = _digest(self._newest) == _digest(position["newest"])
+        repeated = position["newest"] in (None, _digest(self._newest))
         if position["exhausted"]:
             next(self._source, None)
         self._drawn, self._exhausted = position["drawn"], position["exhausted"]
+        self.at_first_draw = position["at_first_draw"]
         self._owed.extend(position["ahead"])
         self.held = False
         return repeated
 
     def _draw(self) -> Any:
+        if not self._drawn:
+            self.at_first_draw = self._observe()
         try:
             index = next(self._source)
         except StopIteration:
@@ -71,9 +83,10 @@ class IndexPass:
 class IndexSource:
     """What the iterator takes for its sampler."""
 
-    def __init__(self, sampler: Any, *, held: bool) -> None:
+    def __init__(self, sampler: Any, observe: Callable[[], Any], *, held: bool) -> None:
         self.held = held
         self.current: IndexPass
+        self._observe = observe
         self._sampler = sampler
         _forward_state_methods(self, sampler)
 
@@ -81,7 +94,7 @@ class IndexSource:
         return len(self._sampler)
 
     def __iter__(self) -> IndexPass:
-        self.current = IndexPass(iter(self._sampler), held=self.held)
+        self.current = IndexPass(iter(self._sampler), self._observe, held=self.held)
         return self.current
 
 

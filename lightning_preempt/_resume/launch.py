@@ -10,7 +10,6 @@ from typing import Any
 import fsspec
 import torch.multiprocessing
 
-from lightning_preempt._resume.compat import lightning_module
 from lightning_preempt._resume.patches import Patches
 
 
@@ -64,6 +63,10 @@ def has_saved_same_config(saver: Any, log_dir: str) -> bool:
     return False
 
 
+def is_child_of_script(trainer: Any) -> bool:
+    """Whether the script's own process only launches the ranks, anew for each fit."""
+    return getattr(trainer.strategy, "_start_method", "popen") != "popen"
+
+
 def _is_spawned(trainer: Any) -> bool:
-    ddp = lightning_module(trainer, "strategies").DDPStrategy
-    return isinstance(trainer.strategy, ddp) and trainer.strategy._start_method == "spawn"
+    return getattr(trainer.strategy, "_start_method", None) == "spawn"

@@ -15,6 +15,7 @@ import torch
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_preempt._log import log
+from lightning_preempt._resume import remainder
 from lightning_preempt._resume.datamodule import DataModuleState
 from lightning_preempt._resume.generators import Generators
 from lightning_preempt._resume.patches import Patches, Unpickled
@@ -90,8 +91,13 @@ class Leaf(Unpickled):
         self._resume_at = position
         if position["workers"] != getattr(self.loader, "num_workers", 0):
             self.doubts.append("num_workers has changed, and with it what the workers draw")
+        if position["workers"] and position["count"] and not position["tap"]:
+            self.doubts.append("a loader's workers were started before `fit`, so what they draw is not saved")
         if position["workers"] and not getattr(self.loader, "in_order", True):
             self.doubts.append("a loader has in_order=False")
+
+    def deal_anew(self, position: Position) -> tuple[Position, int] | None:
+        return None
 
     def park(self) -> Position | None:
         """Describes the loader between two passes."""
@@ -163,14 +169,36 @@ class IndexedLeaf(Leaf):
             self.tap.indices = None
         super()._begin()
 
+    def shape(self) -> dict[str, Any]:
+        return {**super().shape(), "number of data-parallel ranks": remainder.replicas(self.loader)[1]}
+
+    def deal_anew(self, position: Position) -> tuple[Position, int] | None:
+        """A position from which this loader gives just the samples not yet trained on, and its number of batches."""
+        rest = position.get("remainder")
+        if not (rest and rest["order"] and rest["of"] == len(self.loader.dataset) and remainder.is_plain(self.loader)):
+            return None
+        start = {"generators": Generators(loader=self.loader).capture(), "reused_workers": False, "remainder": rest}
+        fresh = {"count": 0, "start": start, "workers": self.loader.num_workers, "indices": None, "tap": None}
+        return fresh, remainder.count_batches(self.loader, rest)
+
     def _details(self) -> dict[str, Any]:
-        return {"indices": None if self.tap.indices is None else self.tap.indices.current.position()}
+        if self.tap.indices is None:
+            return {"indices": None}
+        indices = self.tap.indices.current
+        rest = self._start.get("remainder") or {
+            "order": remainder.describe_order(self.loader, indices.at_first_draw or self.generators.capture()),
+            "of": _length(self.loader.dataset),
+            "done": 0,
+        }
+        done = rest["done"] + self._count * (self.loader.batch_size or 0) * remainder.replicas(self.loader)[1]
+        return {"indices": indices.position(), "remainder": {**rest, "done": done}}
 
     def _resume(self, position: Position) -> None:
         iterator = self._reopen(position, hold=True)
         assert self.tap.indices is not None
-        indices = position["indices"] or {"drawn": self._count, "exhausted": False, "ahead": [], "newest": None}
-        if not self.tap.indices.current.skip_to(indices):
+        unknown = {"drawn": self._count, "exhausted": False, "ahead": [], "newest": None, "at_first_draw": None}
+        source = remainder.batches(self.loader, rest) if (rest := self._start.get("remainder")) else None
+        if not self.tap.indices.current.skip_to(position["indices"] or unknown, source):
             self.doubts.append("a sampler did not repeat its order, so it may be unseeded or share a generator")
         self.tap.hand_out_work(iterator, self._count)
 

@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from typing import Any, Protocol
 
-from lightning_preempt._resume import model
+from lightning_preempt._resume import model, quirks, strategies
 from lightning_preempt._resume.data import Data
 from lightning_preempt._resume.keys import KEY
 from lightning_preempt._resume.patches import Patches
@@ -25,6 +25,7 @@ class Listener(Protocol):
 class Loop:
     def __init__(self, trainer: Any, callback: object, ranks: Ranks, listener: Listener, patches: Patches) -> None:
         self._trainer, self._callback, self._ranks, self._listener = trainer, callback, ranks, listener
+        self._patches = patches
         self._data = Data(trainer, patches)
         self.snapshots = Snapshots(trainer, self._data)
         self._restoration: Restoration | None = None
@@ -33,6 +34,7 @@ class Loop:
         wrappers: list[tuple[object, str, Callable[..., None]]] = [
             (connector, "resume_start", self._resume_start),
             (connector, "restore_training_state", self._restore_training_state),
+            (fit_loop, "on_run_start", self._start_training),
             (fit_loop, "on_advance_start", self._start_epoch),
             (fit_loop, "on_advance_end", self._end_epoch),
             (fit_loop.epoch_loop, "advance", self._start_batch),
@@ -43,6 +45,7 @@ class Loop:
         patches.wrap(fit_loop, "run", self._run)
 
     def close(self) -> None:
+        quirks.suspend_max_steps(self._trainer, False)
         self._data.close()
 
     def _is_borrowed(self) -> bool:
@@ -64,7 +67,9 @@ class Loop:
         connector = self._trainer._checkpoint_connector
         checkpoint = loaded.state
         model.align_compiled_names(checkpoint, self._trainer.lightning_module)
+        strategies.load_plainly(self._trainer, self._patches)
         if KEY in checkpoint:
+            strategies.check_resizable(checkpoint, self._ranks.size)
             self._restoration = Restoration(self._trainer, checkpoint, self._data, self.snapshots)
             checkpoint = self._restoration.for_lightning()
         connector._ckpt_path, connector._loaded_checkpoint = loaded.folder.url, checkpoint
@@ -85,7 +90,6 @@ class Loop:
         if self._is_borrowed():
             self._run_borrowed(run)
             return
-        self.snapshots.note_fit_start()
         if self._restoration:
             self._restoration.rewind()
         run()
@@ -103,10 +107,14 @@ class Loop:
         run()
         self._restoration.expect_data(True)
 
+    def _start_training(self, start_training: Callable[[], None]) -> None:
+        self.snapshots.note_start("training", self._restoration.progress if self._restoration else None)
+        start_training()
+
     def _start_epoch(self, start_epoch: Callable[[], None]) -> None:
         if self._restoration and self._restoration.boundary is Boundary.END:
             self._land(self._restoration)
-        self.snapshots.note_epoch_start()
+        self.snapshots.note_start("epoch", self._restoration.progress if self._restoration else None)
         start_epoch()
 
     def _end_epoch(self, end_epoch: Callable[[], None]) -> None:

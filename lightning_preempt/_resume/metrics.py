@@ -31,10 +31,12 @@ def capture(trainer: Any) -> dict[str, Any]:
     }
 
 
-def restore(trainer: Any, saved: Mapping[str, Any]) -> list[str]:
+def restore(trainer: Any, saved: Mapping[str, Any], *, running_sums: bool) -> list[str]:
     """Returns what could not be restored."""
     modules, device = named_modules(trainer.lightning_module), trainer.strategy.root_device
     vars(trainer._logger_connector).update(_moved(saved["connector"], device))
+    if not running_sums:
+        return []
     for name, state in saved["modules"].items():
         if (module := modules.get(name)) is not None:
             for attribute, value in _moved(state, device).items():
@@ -50,6 +52,12 @@ def restore(trainer: Any, saved: Mapping[str, Any]) -> list[str]:
         else:
             lost.append(f"the running value of {key} starts again")
     return lost
+
+
+def send_to_loggers(trainer: Any, values: Mapping[str, float]) -> None:
+    """Not through `self.log`, so the user's own metrics are untouched."""
+    for logger in trainer.loggers:
+        logger.log_metrics(dict(values), step=trainer.fit_loop.epoch_loop._batches_that_stepped)
 
 
 def _capture_result(result: Any) -> dict[str, Any]:

@@ -7,6 +7,8 @@ from typing import Any
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from lightning_preempt._tensors.flatten import is_plain_data
+
 Layout = list[list[list[str | None]]]  # Optimizer, group, parameter.
 
 
@@ -76,12 +78,11 @@ def filled_lists(module: torch.nn.Module, except_for: Collection[str] = ()) -> d
 
 
 def capture_outputs(module: torch.nn.Module, constants: Collection[str]) -> dict[str, Any]:
-    """The lists in which a module collects its steps' outputs.
-
-    A resume after an epoch's last batch goes straight to `on_train_epoch_end`, which would fail on an empty one.
-    """
+    """The lists in which a module collects its steps' outputs for `on_train_epoch_end`."""
     outputs = {}
     for name, held in filled_lists(module, constants).items():
+        if not is_plain_data(held[0]):
+            continue
         on_device: list[bool] = []
         apply_to_collection(held[0], torch.Tensor, lambda tensor, seen=on_device: seen.append(not tensor.is_cpu))
         outputs[name] = (held, any(on_device))

@@ -16,6 +16,17 @@ def in_epoch(trainer: Any, epoch: int) -> Iterator[None]:
     progress.processed, progress.completed = now
 
 
+class _NotYetReached(int):
+    def __le__(self, step: int) -> bool:
+        return False
+
+
+def suspend_max_steps(trainer: Any, suspended: bool) -> None:
+    """At `max_steps`, Lightning would skip the loop and the last step's validation. Hooks see the same number."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    epoch_loop.max_steps = (_NotYetReached if suspended else int)(epoch_loop.max_steps)
+
+
 def start_averaging(trainer: Any) -> None:
     """SWA makes its scheduler only in an epoch that averages, and the one for batch norm comes after those."""
     for averaging in _callbacks(trainer, "StochasticWeightAveraging"):

@@ -10,6 +10,7 @@ Lightning's restart logic differs from version to version and is wrong at our bo
 """
 
 import copy
+import math
 from collections.abc import Mapping
 from typing import Any
 
@@ -32,14 +33,14 @@ class Restoration:
         self._saved: Mapping[str, Any] = checkpoint[KEY]
         self._outputs = checkpoint.get(OUTPUTS_KEY, {})
         self._checkpoint = without_our_keys(checkpoint)
-        self._progress: Mapping[str, Any] = self._saved["progress"]
+        self.progress: Mapping[str, Any] = self._saved["progress"]
         if self._saved["cut_short"] and self._limits_allow_more(self._saved["cut_short"]):
-            self._progress = self._saved["cut_short"]
-        self.boundary = Boundary(self._progress["boundary"])
+            self.progress = self._saved["cut_short"]
+        self.boundary = Boundary(self.progress["boundary"])
         self.expect_data(True)
 
     def expect_data(self, expected: bool) -> None:
-        self._data.expect(self._progress["data"] if expected else None)
+        self._data.expect(self.progress["data"] if expected else None)
 
     def for_lightning(self) -> dict[str, Any]:
         """A copy that hooks may change or keep, sharing only the large tensors."""
@@ -47,7 +48,7 @@ class Restoration:
         large = [self._checkpoint.get(key) for key in _LARGE]
         apply_to_collection(large, torch.Tensor, lambda tensor: shared.setdefault(id(tensor), tensor))
         checkpoint: dict[str, Any] = copy.deepcopy(self._checkpoint, shared)
-        checkpoint["loops"]["fit_loop"] = copy.deepcopy(self._progress["loop"])
+        checkpoint["loops"]["fit_loop"] = copy.deepcopy(self.progress["loop"])
         return checkpoint
 
     def arrange_optimizers(self) -> None:
@@ -58,29 +59,49 @@ class Restoration:
         trainer.should_stop |= self._saved["should_stop"] and self.boundary is Boundary.END
         if self.boundary is not Boundary.END:
             trainer.fit_loop.epoch_progress.reset_on_restart()
-            self._arrange(self._progress["layout_before_epoch"])
+            self._arrange(self.progress["layout_before_epoch"])
             quirks.start_averaging(trainer)
+            quirks.suspend_max_steps(trainer, self.boundary is Boundary.VALIDATION)
         quirks.forget_restart(trainer)
 
     def land(self, ranks: Ranks, *, with_data: bool = True) -> list[str]:
         """Every rank must call this. Returns the reasons why what follows may differ from the interrupted job."""
-        trainer, saved_data = self._trainer, self._progress["data"]
+        trainer, saved_data = self._trainer, self.progress["data"]
+        quirks.suspend_max_steps(trainer, False)
         self._reload()
-        changes = self._data.changes(saved_data) if with_data else []
-        if self._saved["ranks"] != ranks.size:
-            changes.append(f"the job had {counted(self._saved['ranks'], 'rank')} and has {ranks.size}")
-        changes = max(ranks.gather(changes), key=len)
-        doubts = self._data.resume(saved_data, same_shape=not changes) if with_data else []
-        if changes and self.boundary is not Boundary.END:
-            trainer.fit_loop.epoch_loop.reset()
-            self.boundary = Boundary.BATCH
-            changes[-1] += f", so epoch {trainer.current_epoch} starts over and repeats some data"
-        elif self.boundary is Boundary.VALIDATION:
+        changes = []
+        if with_data:
+            changes = max(ranks.gather(self._data.changes(saved_data)), key=len)
+            if self._saved["ranks"] != ranks.size:
+                changes.insert(0, f"the job had {counted(self._saved['ranks'], 'rank')} and has {ranks.size}")
+        doubts = self._resume_changed(changes) if changes else self._data.resume(saved_data) if with_data else []
+        same_place = not changes or self.boundary is not Boundary.BATCH
+        if same_place:
             model.restore_outputs(trainer.lightning_module, self._outputs)
-        same_place = not changes or self.boundary is Boundary.END
-        doubts += self._snapshots.restore(self._saved, self._progress, same_place=same_place)
+        doubts += self._snapshots.restore(self._saved, self.progress, same_place=same_place)
         trainer.should_stop |= self._saved["should_stop"]
-        return [*changes, *doubts]
+        return doubts
+
+    def _resume_changed(self, changes: list[str]) -> list[str]:
+        trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
+        was_last_batch = epoch_loop.batch_progress.is_last_batch
+        done = self._data.resume_changed(self.progress["data"])
+        text = ", ".join(changes)
+        if "rank" in text or "batch size" in text:
+            text += ", so the effective batch size has changed unless these offset each other"
+        if self.boundary is Boundary.END:
+            return [text]
+        if was_last_batch and trainer.num_training_batches != math.inf:
+            done = trainer.num_training_batches
+        epoch_loop.reset()
+        self.boundary = Boundary.BATCH
+        if done is None:
+            return [text, f"the position cannot be carried over, so epoch {trainer.current_epoch} starts over"]
+        counters = epoch_loop.batch_progress.current
+        counters.ready = counters.started = counters.processed = counters.completed = done
+        if done >= trainer.num_training_batches:
+            epoch_loop.batch_progress.is_last_batch, self.boundary = True, Boundary.VALIDATION
+        return [text, "the epoch goes on with the samples not yet trained on"]
 
     def _reload(self) -> None:
         connector, fit_loop = self._trainer._checkpoint_connector, self._trainer.fit_loop
@@ -90,7 +111,8 @@ class Restoration:
         connector.restore_datamodule()
         connector.restore_callbacks()
         connector.restore_precision_plugin_state()
-        connector.restore_optimizers_and_schedulers()
+        connector.restore_optimizers()
+        connector.restore_lr_schedulers()
         connector._loaded_checkpoint = {}
         fit_loop.load_state_dict(checkpoint["loops"]["fit_loop"])
         quirks.forget_restart(self._trainer)

@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 
-from lightning_preempt._resume import metrics, model, quirks
+from lightning_preempt._resume import metrics, model, quirks, strategies
 from lightning_preempt._resume.data import Data
 from lightning_preempt._resume.ddp import Buckets
-from lightning_preempt._resume.generators import Generators, capture_device, restore_device
+from lightning_preempt._resume.generators import Generators, capture_device, reseed, restore_device
 from lightning_preempt._resume.keys import KEY, OUTPUTS_KEY
 
 
@@ -30,13 +30,18 @@ class Snapshots:
         self._buckets = Buckets(trainer)
         self._layout_before_epoch: model.Layout = []
         self._cut_short: dict[str, Any] | None = None
+        self._starts: dict[str, Any] = {}
         self._constant_lists: set[str] = set()
 
-    def note_fit_start(self) -> None:
-        self._constant_lists = set(model.filled_lists(self._trainer.lightning_module))
-
-    def note_epoch_start(self) -> None:
-        self._layout_before_epoch = self._optimizer_layout()
+    def note_start(self, of: str, saved: Mapping[str, Any] | None) -> None:
+        """Before the hooks at the start of the "training" or an "epoch". Repeated hooks draw what they drew before."""
+        if saved:
+            self._restore_generators(saved["starts"][of])
+        self._starts[of] = self._capture_generators()
+        if of == "training":
+            self._constant_lists = set(model.filled_lists(self._trainer.lightning_module))
+        else:
+            self._layout_before_epoch = self._optimizer_layout()
 
     def note_epoch_end(self) -> None:
         """Lightning closes an epoch that a limit cut short. With a higher limit, we go on within it instead."""
@@ -50,6 +55,7 @@ class Snapshots:
     def take(self, boundary: Boundary) -> dict[str, Any]:
         """Every rank must call this. The result shares memory with the live state."""
         trainer, module = self._trainer, self._trainer.lightning_module
+        strategies.reshard(trainer)
         ours = {
             "progress": self._progress(boundary),
             "cut_short": self._cut_short if boundary is Boundary.END else None,
@@ -60,11 +66,11 @@ class Snapshots:
             "should_stop": trainer.should_stop and not quirks.is_out_of_time(trainer),
             "ranks": trainer.world_size,
         }
-        checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(False)
+        with strategies.saving_plainly(trainer):
+            checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(False)
         self._restore_generators(ours["progress"])  # A user's `state_dict` may draw, and saving must change nothing.
         checkpoint[KEY] = ours
-        if boundary is Boundary.VALIDATION and trainer.fit_loop.epoch_loop._num_ready_batches_reached():
-            checkpoint[OUTPUTS_KEY] = model.capture_outputs(module, self._constant_lists)
+        checkpoint[OUTPUTS_KEY] = model.capture_outputs(module, self._constant_lists)
         return checkpoint
 
     def has_gradients_pending(self) -> bool:
@@ -79,19 +85,20 @@ class Snapshots:
         model.restore(trainer.lightning_module, saved["model"])
         trainer.accumulate_grad_batches = progress["accumulate_grad_batches"]
         self._layout_before_epoch = progress["layout_before_epoch"]
-        if same_place:
-            doubts += metrics.restore(trainer, progress["metrics"])
+        doubts += metrics.restore(trainer, progress["metrics"], running_sums=same_place)
         self._restore_generators(progress)
+        if saved["ranks"] != trainer.world_size:
+            # A new rank has loaded the state of an old one, and must not draw the same numbers.
+            reseed(f"{torch.initial_seed()} {trainer.global_step} {strategies.data_parallel_rank(trainer)}")
         return doubts
 
     def _progress(self, boundary: Boundary) -> dict[str, Any]:
-        trainer, device = self._trainer, self._trainer.strategy.root_device
-        generators = self._generators().capture()
+        trainer, generators = self._trainer, self._capture_generators()
         data = self._data.capture(within_epoch=boundary is not Boundary.END)
         return {
             "boundary": boundary.value,
-            "generators": generators,
-            "device_generator": {device.type: capture_device(device)},
+            **generators,
+            "starts": dict(self._starts),
             "data": data,
             "loop": _progress_counters(trainer.fit_loop.state_dict()),
             "metrics": metrics.capture(trainer),
@@ -102,6 +109,10 @@ class Snapshots:
     def _generators(self) -> Generators:
         trainer = self._trainer
         return Generators(loaders=self._data.loaders(), module=trainer.lightning_module, datamodule=trainer.datamodule)
+
+    def _capture_generators(self) -> dict[str, Any]:
+        device = self._trainer.strategy.root_device
+        return {"generators": self._generators().capture(), "device_generator": {device.type: capture_device(device)}}
 
     def _restore_generators(self, progress: Mapping[str, Any]) -> None:
         self._generators().restore(progress["generators"])

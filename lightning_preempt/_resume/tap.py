@@ -44,6 +44,7 @@ class Tap:
     def armed(self) -> Iterator[None]:
         outermost = _armed.setdefault(id(self.loader), self) is self and not self._is_armed
         self._is_armed |= outermost
+        self._adopt()
         try:
             yield
         finally:
@@ -94,6 +95,13 @@ class Tap:
             for _ in range(self.loader.prefetch_factor * workers):
                 iterator._try_put_index()
 
+    def _adopt(self) -> None:
+        """A peek at the loader before `fit` leaves persistent workers that we did not start."""
+        if self.indices is None and self.loader.persistent_workers and self.loader._iterator is not None:
+            generators = Generators(loader=self.loader)
+            self.indices = IndexSource(self.loader._index_sampler, generators.capture, held=False)
+            self.loader._iterator._index_sampler = self.indices
+
     def _make_iterator(self, make: Callable[[], Any]) -> Any:
         if _armed.get(id(self.loader), self if self._always else None) is not self:
             return make()
@@ -105,7 +113,7 @@ class Tap:
         self.birth, self.delivered = generators.capture(), dict(self.received)
         stand_ins: dict[str, Any] = {}
         if self._hold or not isinstance(loader.dataset, IterableDataset):
-            self.indices = IndexSource(loader._index_sampler, held=self._hold)
+            self.indices = IndexSource(loader._index_sampler, generators.capture, held=self._hold)
             stand_ins["batch_sampler" if loader._auto_collation else "sampler"] = self.indices
         with ExitStack() as stack:
             if loader.num_workers:

@@ -1,30 +1,51 @@
-"""Four operations on whole objects, for a folder and for fsspec. Each is tried once, within a time limit."""
+"""Operations on whole objects, for a folder and for any fsspec filesystem. Each is tried once, within a time limit."""
 
 import os
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
-from typing import Any, Protocol
-
-from fsspec.asyn import sync
+from typing import Any
 
 from lightning_preempt._store.threads import with_timeout
 
 Bytes = bytes | bytearray | memoryview
 
 
-class Backend(Protocol):
-    def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
-        """Returns once the object is durable."""
+class Backend(ABC):
+    @abstractmethod
+    def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> str | None:
+        """Returns once the object is durable, with its version if the store can copy objects."""
 
+    @abstractmethod
     def get(self, path: str, timeout: float) -> bytes: ...
 
+    @abstractmethod
     def list(self, path: str, timeout: float) -> dict[str, int]:
         """The size of every object below `path`, by relative name. An error must never read as an empty list."""
 
+    @abstractmethod
     def delete(self, path: str, timeout: float) -> None: ...
 
+    def get_into(self, path: str, buffers: Sequence[memoryview], timeout: float) -> int:
+        """Returns the object's size. The buffers are filled if that is their size too."""
+        data = self.get(path, timeout)
+        if len(data) == sum(map(len, buffers)):
+            scatter(memoryview(data), buffers)
+        return len(data)
 
-class Folder:
+    def copy(self, source: str, version: str, path: str, size: int, timeout: float) -> str | None:
+        """Returns the copy's version, if it is complete and the source still had `version`."""
+        return None
+
+
+def scatter(data: memoryview, buffers: Sequence[memoryview]) -> None:
+    start = 0
+    for buffer in buffers:
+        buffer[:] = data[start : start + len(buffer)]
+        start += len(buffer)
+
+
+class Folder(Backend):
     """A disk or a mount. Uses no rename, link or lock, which FUSE mounts of buckets lack."""
 
     def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
@@ -32,6 +53,9 @@ class Folder:
 
     def get(self, path: str, timeout: float) -> bytes:
         return with_timeout(lambda: self._read(path), timeout)
+
+    def get_into(self, path: str, buffers: Sequence[memoryview], timeout: float) -> int:
+        return with_timeout(lambda: self._read_into(path, buffers), timeout)
 
     def list(self, path: str, timeout: float) -> dict[str, int]:
         return with_timeout(lambda: self._walk(path), timeout)
@@ -51,6 +75,10 @@ class Folder:
     def _read(self, path: str) -> bytes:
         with open(path, "rb", buffering=0) as file:
             return file.readall()
+
+    def _read_into(self, path: str, buffers: Sequence[memoryview]) -> int:
+        with open(path, "rb") as file:
+            return sum(map(file.readinto, buffers)) + len(file.read(1))
 
     def _remove(self, path: str) -> None:
         if os.path.isdir(path):
@@ -85,7 +113,7 @@ class Folder:
                 os.close(descriptor)
 
 
-class Filesystem:
+class Filesystem(Backend):
     """Any fsspec filesystem, taken to have real folders. Calls nothing that globs or that commits half a file."""
 
     def __init__(self, fs: Any) -> None:
@@ -121,49 +149,3 @@ class Filesystem:
     def _call(self, method: str, path: str, timeout: float, *args: Any, **kwargs: Any) -> Any:
         path = self._fs._strip_protocol(path)
         return with_timeout(lambda: getattr(self._fs, method)(path, *args, **kwargs), timeout)
-
-
-class Bucket:
-    """Azure Blob, GCS or S3: flat names, and calls that a timeout cancels."""
-
-    def __init__(self, fs: Any, cloud: str) -> None:
-        self._fs = fs
-        self._cloud = cloud
-
-    def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
-        # Azure checks an upload only on request.
-        options = {"validate_content": True} if self._cloud == "azure" else {}
-        self._call("pipe_file", path, timeout, b"".join(chunks), **options)
-
-    def get(self, path: str, timeout: float) -> bytes:
-        data: bytes = self._call("cat_file", path, timeout)
-        return data
-
-    def list(self, path: str, timeout: float) -> dict[str, int]:
-        prefix = self._fs._strip_protocol(path) + "/"
-        found = self._call("find", path, timeout, detail=True)
-        if not isinstance(found, dict):  # adlfs, where `path` is itself an object.
-            return {}
-        if not found and self._cloud == "azure":
-            self._require_container(path, timeout)
-        return {
-            name.removeprefix(prefix): int(info["size"])
-            for name, info in found.items()
-            if name.startswith(prefix) and info["type"] == "file"
-        }
-
-    def delete(self, path: str, timeout: float) -> None:
-        if not path.endswith("/"):
-            self._call("rm_file", path, timeout)
-
-    def _require_container(self, path: str, timeout: float) -> None:
-        """adlfs lists a missing container as an empty one. A read tells them apart."""
-        try:
-            self.get(f"{path}/_absent", timeout)
-        except FileNotFoundError as error:
-            if getattr(error.__cause__, "error_code", None) == "ContainerNotFound":
-                raise
-
-    def _call(self, method: str, path: str, timeout: float, *args: Any, **kwargs: Any) -> Any:
-        coroutine = getattr(self._fs, f"_{method}")
-        return sync(self._fs.loop, coroutine, self._fs._strip_protocol(path), *args, timeout=timeout, **kwargs)

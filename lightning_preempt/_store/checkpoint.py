@@ -1,6 +1,6 @@
 """One checkpoint's folder: the order of its commit and its deletion, and reads that verify."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import TypeVar
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
@@ -26,18 +26,18 @@ def delete(folder: Store, files: Iterable[str]) -> None:
     folder.delete_if_empty()
 
 
-def read_manifest(folder: Store) -> Manifest:
+def read_manifest(folder: Store, sizes: Mapping[str, int] | None = None, *, check_sizes: bool = True) -> Manifest:
     """Also checks that every file is there at its size, which finds most damage before anything is fetched."""
-    sizes = folder.list()
+    sizes = sizes or folder.list()
     if names.MARKER not in sizes:
         raise CheckpointNotFoundError(f"{folder} holds no committed checkpoint: it was deleted, or never finished.")
-    if sizes.get(names.MANIFEST, 0) > MAX_MANIFEST_BYTES:
+    if (size := sizes.get(names.MANIFEST, 0)) > MAX_MANIFEST_BYTES:
         raise DamagedCheckpointError(f"{names.MANIFEST} is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
     try:
-        manifest = _read(folder, names.MANIFEST, sizes.get(names.MANIFEST, 0), Manifest.decode)
+        manifest = _verified(folder, names.MANIFEST, lambda: Manifest.decode(folder.get(names.MANIFEST, size)))
     except IncompatibleCheckpointError as error:
         raise IncompatibleCheckpointError(f"Cannot read {folder}: {error}.") from None
-    for name, file in manifest.files.items():
+    for name, file in manifest.files.items() if check_sizes else ():
         if name not in sizes:
             raise _missing(folder, name)
         if sizes[name] != file.size:
@@ -45,22 +45,26 @@ def read_manifest(folder: Store) -> Manifest:
     return manifest
 
 
-def read_file(folder: Store, name: str, file: File) -> bytes:
-    def verify(data: bytes) -> bytes:
-        if checksum(data) != file.checksum:
+def read_file(folder: Store, name: str, file: File) -> bytearray:
+    data = bytearray(file.size)
+    read_file_into(folder, name, file, [memoryview(data)])
+    return data
+
+
+def read_file_into(folder: Store, name: str, file: File, buffers: Sequence[memoryview]) -> None:
+    def read() -> None:
+        if folder.get_into(name, buffers) != file.size or checksum(*buffers) != file.checksum:
             raise DamagedCheckpointError(f"{name} does not match its checksum")
-        return data
 
-    return _read(folder, name, file.size, verify)
+    _verified(folder, name, read)
 
 
-def _read(folder: Store, name: str, size: int, verify: Callable[[bytes], T]) -> T:
+def _verified(folder: Store, name: str, read: Callable[[], T]) -> T:
     try:
         try:
-            return verify(folder.get(name, size))
+            return read()
         except DamagedCheckpointError:
-            # The bytes may have been harmed on the way, which is no damage to the checkpoint.
-            return verify(folder.get(name, size))
+            return read()  # The bytes may have been harmed on the way, which is no damage to the checkpoint.
     except MissingObjectError:
         raise _missing(folder, name) from None
 

@@ -11,7 +11,8 @@ from typing import Any
 import fsspec
 
 from lightning_preempt._errors import ConfigurationError
-from lightning_preempt._store.backends import Backend, Bucket, Filesystem, Folder
+from lightning_preempt._store.backends import Backend, Filesystem, Folder
+from lightning_preempt._store.buckets import Bucket
 from lightning_preempt._store.urls import CLOUDS, scheme_of
 
 # These draw jitter from Python's global generator, on a background thread, so one retry would change the

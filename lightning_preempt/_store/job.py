@@ -5,13 +5,16 @@ import secrets
 from collections.abc import Collection, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
 from lightning_preempt._store import checkpoint, names
+from lightning_preempt._store.files import Files
+from lightning_preempt._store.manifest import Manifest
 from lightning_preempt._store.names import Attempt, CheckpointName
 from lightning_preempt._store.retention import expendable
-from lightning_preempt._store.store import Store
+from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
+from lightning_preempt._store.threads import in_parallel
 
 
 @dataclass(frozen=True)
@@ -48,10 +51,19 @@ class History:
         return 1 + max((name.sequence for name in self.files), default=0)
 
 
+class _Facts(NamedTuple):
+    is_finite: bool = False
+    chunks: Collection[str] = ()
+    is_newer_format: bool = False
+
+
+Records = dict[Attempt, tuple[dict[str, Any], dict[str, Any]]]  # How each began and ended, as far as is known.
+
+
 class Job:
     def __init__(self, store: Store) -> None:
         self.store = store
-        self.finite: dict[CheckpointName, bool] = {}  # Whether the weights are, where that is known.
+        self._facts: dict[CheckpointName, _Facts] = {}  # Manifests never change, so each is read once.
 
     def folder(self, name: CheckpointName) -> Store:
         return self.store / f"{names.CHECKPOINTS}/{name}"
@@ -72,38 +84,58 @@ class Job:
         """From here on, older attempts that are still alive stop when they see this record."""
         self.store.put(f"{names.ATTEMPTS}/{attempt}.json", json.dumps(record).encode())
 
+    def record_end(self, attempt: Attempt, record: Mapping[str, Any]) -> None:
+        self.store.put(f"{names.ATTEMPTS}/{attempt}-end.json", json.dumps(record).encode())
+
+    def records(self) -> Records:
+        folder = self.store / names.ATTEMPTS
+
+        def read(key: str) -> dict[str, Any]:
+            with suppress(MissingObjectError, ValueError):  # A kill may have torn it.
+                return dict(json.loads(folder.get(key)))
+            return {}
+
+        attempts = self.recorded_attempts()
+        found = in_parallel(lambda each: (read(f"{each}.json"), read(f"{each}-end.json")), attempts, PARALLEL_REQUESTS)
+        return dict(zip(attempts, found, strict=True))
+
+    def note_manifest(self, name: CheckpointName, manifest: Manifest) -> None:
+        self._facts[name] = _Facts(manifest.is_finite, manifest.chunks)
+
     def prune(self, newest: CheckpointName, keep_last: int, damaged: Collection[CheckpointName] = ()) -> None:
         history = self.history()
-        usable = [name for name in history.candidates(newest.fit) if name not in damaged]
-        # Only while the newest weights are not finite does this read more than one manifest.
-        healthy = next((name for name in usable if name <= newest and self._is_finite(name)), None)
+        usable = dict.fromkeys(name for name in history.candidates(newest.fit) if name not in damaged)
+        healthy = next((name for name in usable if name <= newest and self._facts_of(name).is_finite), None)
         for name in expendable(history.files, usable, newest, keep_last, healthy):
-            if name.attempt == newest.attempt or not self._has_newer_format(name):
+            if not self._facts_of(name).is_newer_format:
                 checkpoint.delete(self.folder(name), history.files[name])
-                self.finite.pop(name, None)
+                del self._facts[name]
+
+    def collect_garbage(self, attempt: Attempt) -> None:
+        """Deletes the chunks of synced files, stored by `attempt` or earlier, that no checkpoint names."""
+        facts = [self._facts_of(name) for name in self.history().committed]
+        if not any(each.is_newer_format for each in facts):
+            Files(self.store).collect_garbage((chunk for each in facts for chunk in each.chunks), attempt)
 
     def delete(self) -> None:
         """Deletes all that we wrote for this job, and nothing else."""
         history = self.history()
         for name, files in sorted(history.files.items()):
             checkpoint.delete(self.folder(name), files)
+        Files(self.store).collect_garbage(())
         for attempt in history.recorded_attempts:
+            self.store.delete(f"{names.ATTEMPTS}/{attempt}-end.json")
             self.store.delete(f"{names.ATTEMPTS}/{attempt}.json")
-        for folder in (self.store / names.CHECKPOINTS, self.store / names.ATTEMPTS, self.store):
-            folder.delete_if_empty()
+        for folder in (names.CHECKPOINTS, names.FILES, names.ATTEMPTS):
+            (self.store / folder).delete_if_empty()
+        self.store.delete_if_empty()
 
-    def _is_finite(self, name: CheckpointName) -> bool:
-        if name not in self.finite:
+    def _facts_of(self, name: CheckpointName) -> _Facts:
+        if name not in self._facts:
             try:
-                self.finite[name] = checkpoint.read_manifest(self.folder(name)).is_finite
-            except (CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError):
-                self.finite[name] = False
-        return self.finite[name]
-
-    def _has_newer_format(self, name: CheckpointName) -> bool:
-        try:
-            with suppress(CheckpointNotFoundError, DamagedCheckpointError):
-                checkpoint.read_manifest(self.folder(name))
-        except IncompatibleCheckpointError:
-            return True
-        return False
+                self.note_manifest(name, checkpoint.read_manifest(self.folder(name)))
+            except (CheckpointNotFoundError, DamagedCheckpointError):
+                self._facts[name] = _Facts()
+            except IncompatibleCheckpointError:
+                self._facts[name] = _Facts(is_newer_format=True)
+        return self._facts[name]

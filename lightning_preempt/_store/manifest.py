@@ -4,7 +4,7 @@ import json
 import math
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
 import xxhash
@@ -42,8 +42,18 @@ class StoredTensor(NamedTuple):
     shape: tuple[int, ...]
     pieces: list[Piece]
 
+    @property
+    def is_filled(self) -> bool:
+        return sum(math.prod(piece.shape) for piece in self.pieces) == math.prod(self.shape)
+
+
+class SyncedFile(NamedTuple):
+    size: int
+    chunks: list[str]
+
 
 Tensors = dict[str, StoredTensor]
+Synced = dict[str, dict[str, SyncedFile]]  # By local folder, and by path within it.
 
 
 @dataclass
@@ -52,6 +62,11 @@ class Manifest:
     files: dict[str, File]
     shared: Tensors
     private: list[Tensors]  # One table a rank.
+    synced: Synced = field(default_factory=dict)
+
+    @property
+    def chunks(self) -> set[str]:
+        return {chunk for files in self.synced.values() for file in files.values() for chunk in file.chunks}
 
     @property
     def is_finite(self) -> bool:
@@ -65,6 +80,7 @@ class Manifest:
             "files": self.files,
             "shared": self.shared,
             "private": self.private,
+            "synced": self.synced,
         }
         return seal(json.dumps(content, separators=(",", ":")).encode())
 
@@ -106,6 +122,7 @@ def _parse(content: Any) -> Manifest:
         files={name: File(_natural(size), str(digest)) for name, (size, digest) in content["files"].items()},
         shared=_parse_tensors(content["shared"]),
         private=[_parse_tensors(table) for table in content["private"]],
+        synced={root: _parse_synced(files) for root, files in content["synced"].items()},
     )
     _require(all(map(names.is_data_file, manifest.files)), "a file name is not one of ours")
     _require(all(file.size <= MAX_FILE_BYTES for file in manifest.files.values()), "a file is too large")
@@ -113,6 +130,14 @@ def _parse(content: Any) -> Manifest:
     _require(bool(states) and states <= manifest.files.keys(), "a rank's state is not listed")
     _check_pieces_fit_files(manifest)
     return manifest
+
+
+def _parse_synced(files: Any) -> dict[str, SyncedFile]:
+    synced = {path: SyncedFile(_natural(size), list(chunks)) for path, (size, chunks) in files.items()}
+    for path, file in synced.items():
+        _require(not {"", ".", ".."} & set(path.split("/")) and "\0" not in path, "a path leaves its folder")
+        _require(all(map(names.chunk_owner, file.chunks)), "a chunk's name is not one of ours")
+    return synced
 
 
 def _parse_tensors(table: Any) -> Tensors:
@@ -126,7 +151,7 @@ def _parse_tensor(dtype: Any, itemsize: Any, shape: Any, pieces: Any) -> StoredT
     for box in boxes:
         extents = zip(box.offset, box.shape, tensor.shape, strict=True)
         _require(all(at + size <= whole for at, size, whole in extents), "a piece lies outside its tensor")
-    _require(sum(math.prod(box.shape) for box in boxes) == math.prod(tensor.shape), "pieces do not fill their tensor")
+    _require(tensor.is_filled, "pieces do not fill their tensor")
     return tensor
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 # A job's `name=` never begins with an underscore, so it cannot collide with these.
 CHECKPOINTS = "_checkpoints"
 ATTEMPTS = "_attempts"
+FILES = "_files"
 PROBES = "_probes"
 
 MANIFEST = "manifest.json"
@@ -14,7 +15,7 @@ MARKER = "COMMITTED"
 _N = "(0|[1-9][0-9]{0,17})"
 _ATTEMPT = re.compile(f"line{_N}-attempt{_N}-([0-9a-f]{{8}})")
 _CHECKPOINT = re.compile(f"{_ATTEMPT.pattern}-fit{_N}-seq{_N}-step{_N}")
-_DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|private)[0-9]+\.safetensors)")
+_DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|private|part)[0-9]+\.safetensors)")
 
 
 @dataclass(frozen=True, order=True)
@@ -59,8 +60,14 @@ def state_file(rank: int) -> str:
     return f"rank{rank}-state.json"
 
 
-def shard_file(rank: int, index: int, *, shared: bool) -> str:
-    return f"rank{rank}-{'shared' if shared else 'private'}{index}.safetensors"
+def shard_file(rank: int, kind: str, index: int) -> str:
+    return f"rank{rank}-{kind}{index}.safetensors"
+
+
+def chunk_owner(name: str) -> Attempt | None:
+    """The attempt that stored this chunk of a synced file, if it is one."""
+    attempt, _, digest = name.rpartition("-")
+    return Attempt.parse(attempt) if re.fullmatch("[0-9a-f]{32}", digest) else None
 
 
 def is_data_file(name: str) -> bool:

@@ -21,5 +21,5 @@ def expendable(
     older = sorted(
         name for name in present if name < newest and (name.attempt.line, name.fit) == (newest.attempt.line, newest.fit)
     )
-    kept = [name for name in reversed(older) if name in usable][: keep_last - 1]
+    kept = set([name for name in reversed(older) if name in usable][: keep_last - 1])
     return [name for name in older if name not in kept and name != healthy]

@@ -1,7 +1,7 @@
 """The one door to storage: every call is bounded in time, retried by one policy, and fails in plain words."""
 
 import random
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any, TypeVar
@@ -13,7 +13,7 @@ from lightning_preempt._log import printable
 from lightning_preempt._store import clients
 from lightning_preempt._store.backends import Backend, Bytes
 from lightning_preempt._store.failures import Failure, advice, classify, describe
-from lightning_preempt._store.threads import with_timeout
+from lightning_preempt._store.threads import AbandonedError, with_timeout
 from lightning_preempt._store.urls import CLOUDS, scheme_of
 
 T = TypeVar("T")
@@ -33,6 +33,7 @@ class Patience:
 
 
 NORMAL = Patience(seconds=60, tries=5)
+PARTING = Patience(seconds=1, tries=1)
 BRIEF = Patience(seconds=10, tries=3)
 
 
@@ -73,15 +74,32 @@ class Store:
     def briefly(self) -> "Store":
         return replace(self, patience=BRIEF)
 
+    def in_parting(self) -> "Store":
+        return replace(self, patience=PARTING)
+
     def reporting_retries(self, on_retry: Callable[[], None]) -> "Store":
         return replace(self, on_retry=on_retry)
 
-    def put(self, key: str, *chunks: Bytes) -> None:
+    def put(self, key: str, *chunks: Bytes) -> str | None:
+        """Returns the object's version, where it can be copied."""
         size = sum(len(chunk) for chunk in chunks)
-        self._try("write to", size, lambda timeout: self.backend.put(self._path(key), chunks, timeout))
+        return self._try("write to", size, lambda timeout: self.backend.put(self._path(key), chunks, timeout))
 
     def get(self, key: str, expected_size: int = 0) -> bytes:
         return self._try("read from", expected_size, lambda timeout: self.backend.get(self._path(key), timeout))
+
+    def get_into(self, key: str, buffers: Sequence[memoryview]) -> int:
+        size = sum(map(len, buffers))
+        return self._try("read from", size, lambda timeout: self.backend.get_into(self._path(key), buffers, timeout))
+
+    def copy(self, source: "Store", source_key: str, version: str, key: str, size: int) -> str | None:
+        """Copies within the store, and returns the copy's version. After `None`, upload instead."""
+        if source.backend != self.backend:
+            return None
+        try:
+            return self.backend.copy(source._path(source_key), version, self._path(key), size, self.patience.seconds)
+        except Exception:
+            return None
 
     def list(self) -> dict[str, int]:
         """The size of every object at any depth, by key."""
@@ -102,7 +120,7 @@ class Store:
     def _try(self, verb: str, size: int, operation: Callable[[float], T]) -> T:
         pause = self.patience.first_pause
         retrying = tenacity.Retrying(
-            retry=tenacity.retry_if_exception(lambda e: isinstance(e, Exception) and classify(e) is Failure.TRANSIENT),
+            retry=tenacity.retry_if_exception(_is_worth_retrying),
             stop=tenacity.stop_after_attempt(self.patience.tries),
             wait=lambda state: pause * 2 ** (state.attempt_number - 1) * _jitter.uniform(1, 2),
             before_sleep=lambda _: self.on_retry(),
@@ -119,3 +137,10 @@ class Store:
         if failure is Failure.MISSING and cloud:
             failure = Failure.NO_CONTAINER
         raise StoreError(f"Cannot {verb} {self}: {failure.value} ({cause}). {advice(failure, cloud)}")
+
+
+def _is_worth_retrying(error: BaseException) -> bool:
+    # If a retry succeeded, the abandoned call could later spoil a committed file, or tensors that are in use.
+    return (
+        isinstance(error, Exception) and not isinstance(error, AbandonedError) and classify(error) is Failure.TRANSIENT
+    )

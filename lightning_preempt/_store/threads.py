@@ -12,6 +12,10 @@ T = TypeVar("T")
 R = TypeVar("R")
 
 
+class AbandonedError(TimeoutError):
+    """A call ran out of time and could not be stopped. It may still touch its file and its buffers."""
+
+
 def in_background(function: Callable[[], R]) -> Future[R]:
     future: Future[R] = Future()
 
@@ -26,10 +30,9 @@ def in_background(function: Callable[[], R]) -> Future[R]:
 
 
 def with_timeout(function: Callable[[], R], seconds: float) -> R:
-    """A call that runs out of time is abandoned, not stopped: its effect may still come."""
     future = in_background(function)
     if not wait([future], seconds).done:
-        raise TimeoutError
+        raise AbandonedError
     return future.result()
 
 

@@ -22,6 +22,7 @@ import torch
 
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._log import printable
+from lightning_preempt._tensors import distributed
 
 Path = tuple[Any, ...]
 
@@ -38,12 +39,14 @@ SPARSE_PARTS = {
 _COLLECTION_KINDS = {kind: name for name, kind in COLLECTIONS.items()}
 _MAX_INLINE_BYTES = 16 << 10
 _MAX_DEPTH = 100
+_UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_./-]")
 
 
 @dataclass
 class FlatState:
     tree: Any = None
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    parts: dict[str, distributed.Part] = field(default_factory=dict)  # For the tensors that are a DTensor's part.
     needs_code: dict[str, str] = field(default_factory=dict)  # Place -> type, of what a safe load would refuse.
 
 
@@ -60,6 +63,19 @@ def flatten(state: Any, dispensable: Collection[str] = ()) -> FlatState:
 
 def torch_name(value: torch.dtype | torch.layout) -> str:
     return str(value).removeprefix("torch.")
+
+
+def is_plain_data(value: Any) -> bool:
+    """Whether `value` holds only tensors, arrays, numbers and text, and so is cheap to save and safe to load."""
+    if type(value) in (list, tuple, dict):
+        return all(map(is_plain_data, value.values() if type(value) is dict else value))
+    if isinstance(value, np.ndarray | np.generic):
+        return not value.dtype.hasobject
+    return value is None or type(value) in (bool, int, float, str, bytes, torch.Tensor)
+
+
+def tensor_name(*path: object) -> str:
+    return _UNSAFE_IN_NAME.sub("_", "/".join(map(str, path)))[:200]
 
 
 def place(path: Path) -> str:
@@ -84,6 +100,8 @@ class _Flattener:
             return self._each(value, path)
         if kind in (torch.Tensor, torch.nn.Parameter):
             node = self._tensor(value, path)
+        elif distributed.is_distributed(value):
+            node = self._distributed(value, path)
         else:
             node = self._container(value, path) or self._array(value, path) or self._plain_value(value, path)
         return node or self._pickled(value, path)
@@ -166,21 +184,32 @@ class _Flattener:
             return {"parameter": [node, tensor.requires_grad]}
         return {"requires_grad": node} if tensor.requires_grad else node
 
+    def _distributed(self, tensor: torch.Tensor, path: Path) -> Any:
+        # Never tied by memory: all ranks must agree on the names, and some may hold an empty part.
+        name = self._name(distributed.local(tensor), path, path)
+        self.flat.parts[name] = distributed.part_of(tensor)
+        return {"distributed": name}
+
     def _dense(self, tensor: torch.Tensor, path: Path) -> Any:
         tensor = tensor.resolve_conj().resolve_neg()
         # Tied weights are separate objects that view the same memory. Empty tensors all have address 0.
         view = (tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())
-        if view not in self._names:
-            name = re.sub(r"[^A-Za-z0-9_./-]", "_", "/".join(map(str, path)))[:200]
+        return {"tensor": [self._name(tensor, path, view), _memory_order(tensor)]}
+
+    def _name(self, tensor: torch.Tensor, path: Path, identity: object) -> str:
+        if identity not in self._names:
+            name = tensor_name(*path)
             if name in self.flat.tensors or name in ("", "__metadata__"):
                 name += f"#{len(self.flat.tensors)}"
-            self._names[view] = name
+            self._names[identity] = name
             self.flat.tensors[name] = tensor
-        return {"tensor": [self._names[view], _memory_order(tensor)]}
+        return self._names[identity]
 
     def _pickled(self, value: Any, path: Path) -> Any:
         kind = f"{type(value).__module__}.{type(value).__qualname__}"
         dispensable = bool(path) and path[0] in self._dispensable
+        if dispensable and isinstance(value, torch.nn.Module):
+            return placeholder(kind)  # Its weights are in the state_dict, and would be serialised in one piece.
         pickled = io.BytesIO()
         try:
             torch.save(value, pickled)

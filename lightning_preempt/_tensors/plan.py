@@ -7,11 +7,11 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_preempt._tensors.distributed import Shape
+
 SHARD_BYTES = 16 << 20
 _PIECES_PER_RANK = 16  # Keeps every rank within 1/16 of an even share.
 _MIN_PIECE_BYTES = 1 << 10
-
-Shape = tuple[int, ...]
 
 
 class Cut(NamedTuple):
@@ -25,7 +25,7 @@ class Cut(NamedTuple):
         return math.prod(self.shape) * self.itemsize
 
 
-def region(offset: Shape, shape: Shape) -> tuple[slice, ...]:
+def region(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
     return tuple(slice(start, start + size) for start, size in zip(offset, shape, strict=True))
 
 

@@ -29,6 +29,13 @@ def rebuild(tree: Any, tensors: Mapping[str, torch.Tensor], *, weights_only: boo
     return _Rebuilder(tensors, weights_only).decode(tree)
 
 
+def distributed_names(node: Any) -> set[str]:
+    """The tensors that were DTensors."""
+    if isinstance(node, dict):
+        return {node["distributed"]} if "distributed" in node else distributed_names(list(node.values()))
+    return set().union(*map(distributed_names, node)) if isinstance(node, list) else set()
+
+
 def dtype_named(name: str) -> torch.dtype:
     dtype = vars(torch).get(name)
     if not isinstance(dtype, torch.dtype):
@@ -63,6 +70,7 @@ class _Rebuilder:
             "dtype": dtype_named,
             "device": torch.device,
             "tensor": lambda parts: self._dense(*parts),
+            "distributed": self._tensors.__getitem__,
             "sparse": lambda parts: self._sparse(*parts),
             "parameter": lambda parts: torch.nn.Parameter(self.decode(parts[0]), requires_grad=parts[1]),
             "requires_grad": lambda node: self.decode(node).detach().requires_grad_(),
@@ -103,7 +111,7 @@ class _Rebuilder:
         return omegaconf.DictConfig if omegaconf else dict
 
     def _dense(self, name: str, order: list[int] | None) -> torch.Tensor:
-        if order is not None:
+        if order is not None and type(self._tensors[name]) is torch.Tensor:
             inverse, tensor = sorted(range(len(order)), key=order.__getitem__), self._tensors[name]
             if not tensor.permute(order).is_contiguous():
                 self._tensors[name] = (

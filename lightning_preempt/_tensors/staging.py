@@ -8,6 +8,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
+from lightning_preempt._tensors.pinning import Pin, on_side_streams
 from lightning_preempt._tensors.plan import Cut, region
 
 _ALIGNMENT = 64
@@ -75,27 +76,26 @@ class StagingBuffer:
 
     def __init__(self) -> None:
         self._memory = np.empty(0, np.uint8)
+        self._pin: Pin | None = None
 
     def stage(self, tensors: Mapping[str, torch.Tensor], shards: Sequence[Sequence[Cut]]) -> list[StagedShard]:
         """The result is valid until the next call."""
         sizes = [sum(cut.size for cut in cuts) for cuts in shards]
         start = self._reserve(sum(sizes) + _ALIGNMENT * len(shards))
+        devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+        if devices and self._pin is None:
+            self._pin = Pin(self._memory)
         staged = []
-        for cuts, size in zip(shards, sizes, strict=True):
-            memory = self._memory[start : start + size]
-            shard = StagedShard(cuts, [tensors[cut.tensor].dtype for cut in cuts], memory.data)
-            target = torch.from_numpy(memory)
-            for cut, at in shard.positions():
-                source = as_integers(tensors[cut.tensor])
-                if source.shape != cut.shape:
-                    source = source[region(cut.offset, cut.shape)]
-                target[at : at + cut.size].view(source.dtype).view(cut.shape).copy_(source)
-            staged.append(shard)
-            start += size + -size % _ALIGNMENT
+        with on_side_streams(devices):
+            for cuts, size in zip(shards, sizes, strict=True):
+                memory = self._memory[start : start + size]
+                staged.append(StagedShard(cuts, [tensors[cut.tensor].dtype for cut in cuts], memory.data))
+                _fill(staged[-1], torch.from_numpy(memory), tensors)
+                start += size + -size % _ALIGNMENT
         return staged
 
     def release(self) -> None:
-        self._memory = np.empty(0, np.uint8)
+        self._pin, self._memory = None, np.empty(0, np.uint8)
 
     def _reserve(self, size: int) -> int:
         """Returns the first aligned position."""
@@ -104,6 +104,14 @@ class StagingBuffer:
             # Pages that are never touched cost nothing, and the slack absorbs state that grows a little.
             self._memory = np.empty(size + size // 16 + _ALIGNMENT, np.uint8)
         return int(-self._memory.ctypes.data % _ALIGNMENT)
+
+
+def _fill(shard: StagedShard, memory: torch.Tensor, tensors: Mapping[str, torch.Tensor]) -> None:
+    for cut, start in shard.positions():
+        source = as_integers(tensors[cut.tensor])
+        if source.shape != cut.shape:
+            source = source[region(cut.offset, cut.shape)]
+        memory[start : start + cut.size].view(source.dtype).view(cut.shape).copy_(source, non_blocking=source.is_cuda)
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:

@@ -56,6 +56,10 @@ class Ranks:
         dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
         return tensor.tolist()
 
+    def broadcast(self, data: Any, sender: int) -> None:
+        """Fills the NumPy array `data` with the sender's."""
+        dist.broadcast(torch.from_numpy(data), sender, group=self._group)
+
     def on_all(self, function: Callable[[], T]) -> T:
         """Runs `function` on every rank. If it raises one of our errors on any, it does on all."""
         try:

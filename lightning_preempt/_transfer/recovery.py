@@ -8,8 +8,7 @@ from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.job import History, Job
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import Store
-from lightning_preempt._transfer.ranks import Ranks
-from lightning_preempt._transfer.reader import Loaded, read
+from lightning_preempt._transfer.reader import Loaded, Reading, read
 
 _MAX_LISTINGS = 5
 
@@ -30,13 +29,11 @@ class Recovery:
         return max(0, max(passed_over).step - self.name.step) if passed_over and self.name else 0
 
 
-def recover(
-    job: Job, ranks: Ranks, *, weights_only: bool, fit: int | None = None, max_rollback_steps: int | None = None
-) -> Recovery:
+def recover(job: Job, reading: Reading, fit: int | None = None, max_rollback_steps: int | None = None) -> Recovery:
     for _ in range(_MAX_LISTINGS):
-        recovery = Recovery(ranks.on_first(job.history))
+        recovery = Recovery(reading.ranks.on_first(job.history))
         try:
-            _search(recovery, job, ranks, recovery.history.candidates(fit), max_rollback_steps, weights_only)
+            _search(recovery, job, reading, recovery.history.candidates(fit), max_rollback_steps)
         except CheckpointNotFoundError:
             continue  # An attempt that is still alive pruned it, so there is a newer one.
         return recovery
@@ -47,13 +44,10 @@ def recover(
 
 
 def _search(
-    recovery: Recovery,
-    job: Job,
-    ranks: Ranks,
-    candidates: list[CheckpointName],
-    max_rollback_steps: int | None,
-    weights_only: bool,
+    recovery: Recovery, job: Job, reading: Reading, candidates: list[CheckpointName], max_rollback_steps: int | None
 ) -> None:
+    ranks = reading.ranks
+
     def attempt(name: CheckpointName, *, finite_only: bool) -> bool:
         folder = job.folder(name)
         try:
@@ -61,7 +55,7 @@ def _search(
             if finite_only and not manifest.is_finite:
                 recovery.diverged.append(name)
             else:
-                recovery.loaded, recovery.name = read(folder, manifest, ranks, weights_only=weights_only), name
+                recovery.loaded, recovery.name = read(folder, manifest, reading), name
         except DamagedCheckpointError as error:
             recovery.damaged[name] = str(error)
             if ranks.rank == 0:
@@ -84,9 +78,9 @@ def is_ours(store: Store) -> bool:
     return bool((store / names.CHECKPOINTS).list()) or _is_checkpoint(store)
 
 
-def load(store: Store, ranks: Ranks, *, weights_only: bool) -> Loaded:
+def load(store: Store, reading: Reading) -> Loaded:
     """Loads the checkpoint in `store`, or the newest valid one of the job in `store`."""
-    recovery = recover(Job(store), ranks, weights_only=weights_only)
+    ranks, recovery = reading.ranks, recover(Job(store), reading)
     if recovery.loaded:
         return recovery.loaded
     if recovery.damaged:
@@ -100,7 +94,7 @@ def load(store: Store, ranks: Ranks, *, weights_only: bool) -> Loaded:
         )
     try:
         manifest = ranks.on_first(lambda: checkpoint.read_manifest(store))
-        return read(store, manifest, ranks, weights_only=weights_only)
+        return read(store, manifest, reading)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(f"Checkpoint {store} is damaged: {error}.") from None
 

@@ -5,40 +5,31 @@ import os
 import threading
 import time
 import weakref
+from collections import deque
 from collections.abc import Callable, Collection, Mapping
 from concurrent.futures import Future, thread, wait  # noqa: F401  (`thread` must register its exit hook before ours)
 from dataclasses import dataclass, field
-from typing import Any
-
-import torch
+from typing import Any, NamedTuple
 
 from lightning_preempt._errors import PreemptError, StoreError
 from lightning_preempt._store import checkpoint, names
-from lightning_preempt._store.manifest import File, Manifest, Piece, StoredTensor, Tensors, checksum
+from lightning_preempt._store.manifest import File, Manifest, Piece, Tensors, checksum
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_background, in_parallel
-from lightning_preempt._tensors.fingerprint import fingerprints
-from lightning_preempt._tensors.flatten import FlatState, torch_name
-from lightning_preempt._tensors.plan import plan_shards
-from lightning_preempt._tensors.staging import StagedShard, StagingBuffer
+from lightning_preempt._tensors.flatten import FlatState
+from lightning_preempt._tensors.staging import StagingBuffer
 from lightning_preempt._transfer.ranks import Ranks
+from lightning_preempt._transfer.share import Share, take_share
+
+MIN_COPY_BYTES = 256 << 10  # Below this, an upload is quicker than a copy and its checks.
 
 
-@dataclass
-class Share:
-    """One rank's part of a checkpoint, copied out of the live state."""
+class _Source(NamedTuple):
+    """A stored shard that a later save may copy."""
 
-    tree: Any
-    shards: dict[str, StagedShard]
-    shared: Tensors  # As yet without pieces.
-    private: Tensors
-    weights: Collection[str]  # Checked for NaN and infinity.
-    cancelled: bool = False
-    bytes_stored: list[int] = field(default_factory=list)
-
-    @property
-    def is_half_stored(self) -> bool:
-        return 2 * sum(self.bytes_stored) >= sum(len(shard.data) for shard in self.shards.values())
+    folder: Store
+    file: str
+    version: str
 
 
 @dataclass
@@ -48,6 +39,7 @@ class _Receipt:
     files: dict[str, File] = field(default_factory=dict)
     pieces: list[tuple[str, Piece]] = field(default_factory=list)
     private: Tensors = field(default_factory=dict)
+    parts: Tensors = field(default_factory=dict)
     finite: bool = True
 
 
@@ -58,27 +50,17 @@ class Writer:
         self._ranks = ranks
         self._buffer = StagingBuffer()
         self._task: Future[None] | None = None
+        self._sources: deque[dict[File, _Source]] = deque(maxlen=2)  # Of the last two commits.
         _writers.add(self)
 
     @property
     def busy(self) -> bool:
         return self._task is not None and not self._task.done()
 
-    def stage(self, state: FlatState, weights: Collection[str] = ()) -> Share:
-        """Every rank must call this, while not `busy`. Afterwards the live state may change."""
+    def stage(self, state: FlatState, weights: Collection[str] = (), frozen: Collection[str] = ()) -> Share:
+        """Every rank must call this, while not `busy`."""
         assert not self.busy
-        rank, common = self._ranks.rank, self._in_common(state.tensors)
-        shared = {name: tensor for name, tensor in state.tensors.items() if name in common}
-        private = {name: tensor for name, tensor in state.tensors.items() if name not in common}
-        plans = {True: plan_shards(shared, rank, self._ranks.size), False: plan_shards(private)}
-        files = {
-            names.shard_file(rank, index, shared=is_shared): cuts
-            for is_shared, plan in plans.items()
-            for index, cuts in enumerate(plan)
-        }
-        shards = self._buffer.stage(state.tensors, list(files.values()))
-        staged = dict(zip(files, shards, strict=True))
-        return Share(state.tree, staged, _describe(shared), _describe(private), weights)
+        return take_share(state, self._ranks, self._buffer, weights, frozen)
 
     def start(self, task: Callable[[], None]) -> None:
         """Runs `task` in the background, once the one before it has succeeded."""
@@ -92,18 +74,22 @@ class Writer:
         self._task = in_background(run)
 
     def store(
-        self, share: Share, folder: Store, summary: Mapping[str, Any], before_commit: Callable[[], None] = lambda: None
-    ) -> bool:
-        """For a task to call. Commits, or raises, on all ranks alike. Tells whether the weights are finite."""
-        topic = folder.url.rpartition("/")[2]
-        mine = _outcome(lambda: self._upload(share, folder))
+        self,
+        share: Share,
+        folder: Store,
+        summary: Mapping[str, Any],
+        before_commit: Callable[[Manifest], None],
+    ) -> None:
+        """For a task to call. Commits, or raises, on all ranks alike."""
+        topic, stored = folder.url.rpartition("/")[2], dict[File, _Source]()
+        mine = _outcome(lambda: self._upload(share, folder, stored))
 
-        def commit() -> bool:
+        def commit() -> None:
             receipts = [mine, *(self._ranks.receive(topic, rank) for rank in range(1, self._ranks.size))]
             manifest = _manifest(share.shared, receipts, summary)
-            before_commit()
+            before_commit(manifest)
+            manifest.summary["time"] = time.time()
             checkpoint.commit(folder, manifest)
-            return manifest.is_finite
 
         if self._ranks.rank == 0:
             verdict = _outcome(commit)
@@ -114,7 +100,7 @@ class Writer:
             verdict = self._ranks.receive(topic, 0)
         if isinstance(verdict, PreemptError):
             raise verdict
-        return bool(verdict)
+        self._sources.append(stored)
 
     def wait(self, timeout: float | None = None) -> bool:
         """Tells whether the task has ended, and raises, once, what went wrong in it."""
@@ -132,15 +118,11 @@ class Writer:
     def release(self) -> None:
         self._buffer.release()
 
-    def _in_common(self, tensors: Mapping[str, torch.Tensor]) -> set[str]:
-        if self._ranks.size == 1:
-            return set(tensors)
-        mine = fingerprints(tensors)
-        everywhere = set.intersection(*self._ranks.gather(set(mine.values())))
-        return {name for name, digest in mine.items() if digest in everywhere}
-
-    def _upload(self, share: Share, folder: Store) -> _Receipt:
-        receipt = _Receipt(private=share.private)
+    def _upload(self, share: Share, folder: Store, stored: dict[File, _Source]) -> _Receipt:
+        receipt = _Receipt(private=share.private, parts={name: share.shared[name] for name in share.parts})
+        # From two saves back, so that odd and even checkpoints descend from different uploads and damage cannot
+        # spread to all.
+        sources = self._sources[0] if len(self._sources) == 2 else {}
 
         def upload(file: str) -> None:
             if share.cancelled:
@@ -148,35 +130,37 @@ class Writer:
             chunks: list[Any]
             if shard := share.shards.get(file):
                 chunks = [header := shard.header(), shard.data]
+                receipt.pieces.extend(share.pieces(file, len(header)))
                 if not shard.is_finite(share.weights):
                     receipt.finite = False
-                for cut, start in shard.positions():
-                    receipt.pieces.append((cut.tensor, Piece(file, len(header) + start, cut.offset, cut.shape)))
             else:
                 chunks = [json.dumps(share.tree, separators=(",", ":"), allow_nan=False).encode()]
-            receipt.files[file] = File(sum(map(len, chunks)), checksum(*chunks))
-            folder.put(file, *chunks)
-            share.bytes_stored.append(receipt.files[file].size)
+            content = receipt.files[file] = File(sum(map(len, chunks)), checksum(*chunks))
+            source = sources.get(content) if content.size >= MIN_COPY_BYTES else None
+            version = source and folder.copy(source.folder, source.file, source.version, file, content.size)
+            if version := version or folder.put(file, *chunks):
+                stored[content] = _Source(folder, file, version)
+            share.bytes_stored.append(content.size)
 
-        in_parallel(upload, [names.state_file(self._ranks.rank), *share.shards], PARALLEL_REQUESTS)
+        in_parallel(upload, [*share.shards, names.state_file(self._ranks.rank)], PARALLEL_REQUESTS)
         return receipt
 
 
 def _manifest(shared: Tensors, receipts: list[Any], summary: Mapping[str, Any]) -> Manifest:
-    manifest = Manifest({**summary, "time": time.time(), "finite": True}, {}, shared, [])
+    manifest = Manifest({**summary, "finite": True}, {}, shared, [])
     for receipt in receipts:
         if isinstance(receipt, PreemptError):
             raise receipt
         manifest.summary["finite"] &= receipt.finite
         manifest.files.update(sorted(receipt.files.items()))
         manifest.private.append(receipt.private)
+        shared.update({name: tensor for name, tensor in receipt.parts.items() if name not in shared})
         for name, piece in sorted(receipt.pieces):
-            (shared if name in shared else receipt.private)[name].pieces.append(piece)
+            (receipt.private if name in receipt.private else shared)[name].pieces.append(piece)
+    for name, tensor in shared.items():
+        if not tensor.is_filled:
+            raise PreemptError(f"The ranks' parts of {name} do not add up to the whole tensor, so it was not saved.")
     return manifest
-
-
-def _describe(tensors: Mapping[str, torch.Tensor]) -> Tensors:
-    return {name: StoredTensor(torch_name(t.dtype), t.itemsize, tuple(t.shape), []) for name, t in tensors.items()}
 
 
 def _outcome(function: Callable[[], Any]) -> Any:

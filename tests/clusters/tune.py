@@ -7,6 +7,7 @@ from pathlib import Path
 
 import lightning as L
 import ray
+import torch
 from ray import tune
 
 from lightning_preempt import PreemptCheckpoint, list_checkpoints
@@ -17,6 +18,7 @@ from tests.ways_in.train import report
 
 def train(width, *callbacks):
     L.seed_everything(0)
+    torch.set_num_threads(1)
     model, starts = Model(width), []
     note_start = At(0, lambda trainer: starts.append(trainer.global_step), "on_train_start")
     L.Trainer(max_epochs=3, barebones=True, callbacks=[note_start, *callbacks]).fit(model, loader())

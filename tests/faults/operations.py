@@ -13,7 +13,7 @@ IS_SOAK = bool(os.environ.get("SOAK"))
 def before_each_operation(hook):
     """Calls `hook(number, tear)`. `tear()` does half of the operation, as a kill in the middle of it would."""
     numbers = itertools.count()
-    originals = {name: getattr(Folder, name) for name in ("put", "get", "list", "delete")}
+    originals = {name: getattr(Folder, name) for name in ("put", "get", "get_into", "list", "delete")}
 
     def hooked(name, original):
         def operation(self, path, *arguments):

@@ -89,9 +89,12 @@ def test_job_resumes_from_its_newest_commit(tmp_path, fault):
 
 def test_sweep_catches_a_marker_written_too_early(tmp_path, monkeypatch):
     upload = Writer._upload
-    monkeypatch.setattr(
-        Writer, "_upload", lambda self, share, folder: (folder.put(names.MARKER), upload(self, share, folder))[1]
-    )
+
+    def marker_first(self, share, folder, stored):
+        folder.put(names.MARKER)
+        return upload(self, share, folder, stored)
+
+    monkeypatch.setattr(Writer, "_upload", marker_first)
     with pytest.raises(AssertionError, match="did not resume from the newest commit"):
         sweep(tmp_path, crash)
 
@@ -103,6 +106,6 @@ def test_damage_check_catches_a_skipped_checksum(tmp_path, monkeypatch):
         assert_resumes_from(dirpath, 2, SCRIPT.result())
 
     check(tmp_path / "sound")
-    monkeypatch.setattr(checkpoint, "read_file", lambda folder, name, file: folder.get(name))
+    monkeypatch.setattr(checkpoint, "read_file_into", lambda folder, name, file, into: folder.get_into(name, into))
     with pytest.raises(AssertionError, match="did not resume from the newest commit"):
         check(tmp_path / "broken")

@@ -59,7 +59,5 @@ def test_every_job_ends_with_the_undisturbed_bits(kind, ranks, open_place, start
             assert run["result"] == result
             if kills >= KILLS:
                 break
-    faults = link.faults_dealt if link else 0
-    print(
-        f"{kind}, {ranks} ranks: {kills} kills, {in_upload} left a save unfinished, {faults} link faults, {job_id + 1} jobs"
-    )
+    jobs, faults = job_id + 1, link.faults_dealt if link else 0
+    print(f"{kind}, {ranks} ranks: {kills} kills, {in_upload} in a save, {faults} link faults, {jobs} jobs")

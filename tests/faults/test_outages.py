@@ -121,16 +121,16 @@ def test_checkpoint_pruned_during_a_read_is_no_damage(tmp_path):
     SCRIPT.launch(tmp_path, kill_at(4)).killed()
 
     def let_another_attempt_overtake():
-        read = Folder._read
+        read = Folder._read_into
 
-        def overtaken(self, path):
+        def overtaken(self, path, buffers):
             if path.endswith(".safetensors"):
-                Folder._read = read
+                Folder._read_into = read
                 (tmp_path / "reading").touch()
                 wait_until((tmp_path / "overtaken").exists)
-            return read(self, path)
+            return read(self, path, buffers)
 
-        Folder._read = overtaken
+        Folder._read_into = overtaken
 
     slow = SCRIPT.launch(tmp_path, before=let_another_attempt_overtake, max_rollback_steps=0)
     wait_until((tmp_path / "reading").exists)
@@ -144,13 +144,29 @@ def test_bytes_harmed_on_the_way_are_read_again(tmp_path):
     SCRIPT.launch(tmp_path, kill_at(4)).killed()
 
     def garble_each_file_once():
-        read, seen = Folder._read, set()
+        read, seen = Folder._read_into, set()
 
-        def garbling(self, path):
-            is_first = "_checkpoints" in path and path not in seen
+        def garbling(self, path, buffers):
+            size = read(self, path, buffers)
+            buffers[0][0] ^= path not in seen
             seen.add(path)
-            return read(self, path)[::-1] if is_first else read(self, path)
+            return size
 
-        Folder._read = garbling
+        Folder._read_into = garbling
 
     assert SCRIPT.launch(tmp_path, before=garble_each_file_once).ok()["start"] == 3
+
+
+def test_write_that_hangs_is_never_committed_behind_its_back(tmp_path):
+    def hang_once(trainer):
+        def write(self, path, chunks):
+            Folder._write = original
+            wait_until(lambda: trainer.global_step == 12)
+            original(self, path, chunks)
+
+        settle(trainer)
+        original, Folder._write = Folder._write, write
+
+    run = SCRIPT.launch(tmp_path, At(4, hang_once), every_n_train_steps=3, keep_last=9).ok()
+    assert "The save at step 6 failed" in run.output
+    assert 6 not in steps(tmp_path)

@@ -16,11 +16,13 @@ from lightning_preempt._fit.saver import Saver
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.store import Store
 from lightning_preempt._transfer.ranks import Ranks
+from lightning_preempt._transfer.reader import Reading
 from lightning_preempt._transfer.recovery import recover
 from tests.faults.operations import IS_SOAK, before_each_operation
 from tests.support.damage import empty, flip, truncate
 
 KEEP_LAST = 2
+READING = Reading(Ranks(), weights_only=True)
 
 
 @dataclass
@@ -51,8 +53,8 @@ class Attempts(RuleBasedStateMachine):
     @rule()
     def launch(self):
         self.launches += 1
-        recovery = recover(self.job, Ranks(), weights_only=True)
-        self.alive[self.launches] = Saver(self.job, Ranks(), self.settings, recovery, fit=1, step=0)
+        recovery = recover(self.job, READING)
+        self.alive[self.launches] = Saver(self.job, Ranks(), self.settings, recovery, fit=1, record={})
 
     def save(self, launch):
         value, saver = next(self.values), self.alive[launch]
@@ -121,7 +123,7 @@ class Attempts(RuleBasedStateMachine):
 
     @invariant()
     def a_resume_gets_the_newest_whole_commit(self):
-        loaded = recover(self.job, Ranks(), weights_only=True).loaded
+        loaded = recover(self.job, READING).loaded
         expected = [[commit.value] * 9 for commit in self.stored() if not commit.damaged]
         assert ([loaded.state["value"].tolist()] if loaded else []) == expected[:1]
 

@@ -54,3 +54,10 @@ def test_folds_in_one_process(tmp_path, named):
         assert steps(tmp_path, "job/fold0") == steps(tmp_path, "job/fold1") == [12, 11, 10]
     else:
         assert "another model object in this process" in run.ends_with(1).output
+
+
+def test_folds_whose_ranks_are_forked_anew_for_each(tmp_path):
+    forked = Script(trainer={"devices": 2, "strategy": "ddp_fork"})
+    run = Launch(lambda: [forked.main(tmp_path) for _ in range(2)]).ends_with(1)
+    assert "in an earlier fit of this process" in run.output
+    assert "start" not in forked.launch(tmp_path).ok()

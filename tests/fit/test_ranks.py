@@ -7,8 +7,9 @@ import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 
+from lightning_preempt._tensors import plan
 from lightning_preempt._transfer import probe
-from tests.support.damage import flip, folders
+from tests.support.damage import flip, folders, note_reads
 from tests.support.processes import Launch
 from tests.support.sweep import DOUBT, assert_continues
 from tests.support.training import Model, Script, kill_at, loader
@@ -100,3 +101,13 @@ def test_unknown_strategy_is_refused(tmp_path):
         broadcast = reduce = lambda self, value, *_, **__: value
 
     Script(trainer=lambda: {"strategy": Exotic()}).launch(tmp_path).refused("cannot protect a run under Exotic", "DDP")
+
+
+def test_resume_reads_each_replicated_byte_from_the_store_once(tmp_path, monkeypatch):
+    monkeypatch.setattr(plan, "SHARD_BYTES", 8 << 10)
+    script = Script(Wide, lambda: loader(48), ranks=3, trainer={"max_epochs": 1})
+    script.launch(tmp_path, kill_at(3)).killed()
+    stored = sorted(path.name for path in folders(tmp_path)[0].glob("rank*"))
+    run = script.launch(tmp_path, before=note_reads).ok()
+    assert sorted(name for rank in range(3) for key, name in run.events(rank) if key == "read") == stored
+    assert run["result"] == script.result()

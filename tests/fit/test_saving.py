@@ -65,7 +65,8 @@ def test_automatic_interval():
     assert cadence.automatic_interval(2, 10, between_preemptions=40_000) == 400
     assert cadence.automatic_interval(2, 900, between_preemptions=40_000) == 900
     assert cadence.automatic_interval(0.001, 1, between_preemptions=3600) == 60
-    assert cadence.seconds_between_preemptions(trained_seconds=36_000, attempts=11) == 3600
+    assert cadence.seconds_between_preemptions(trained_seconds=36_000, attempts=16) == 3600
+    assert cadence.slowdown(busy_seconds=5, busy_steps=10, idle_seconds=20, idle_steps=100) == 3
 
 
 def test_time_based_save_is_put_off_while_one_is_in_flight(tmp_path):

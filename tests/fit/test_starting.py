@@ -230,3 +230,9 @@ def test_resume_prefers_finite_weights_and_retention_keeps_them(tmp_path, result
     second = SCRIPT.launch(tmp_path).ok()
     assert "2 with NaN or infinite weights cost 5 steps" in second.output
     assert (second["start"], second["result"]) == (4, result)
+
+
+def test_warm_start_from_a_job_that_stopped_early_trains_on(tmp_path):
+    SCRIPT.launch(tmp_path, EarlyStopping("val_loss", 100, 1)).ok()
+    run = SCRIPT.launch(tmp_path, name="more", ckpt_path=tmp_path / JOB).ok()
+    assert (run["start"], run["result"][0]) == (8, 12)

@@ -69,7 +69,11 @@ def test_rank_zero_decides_the_id(tmp_path):
 
 
 def test_hydra_multirun_keeps_trials_apart(tmp_path):
-    program = "import hydra, lightning_preempt\n@hydra.main(version_base=None)\ndef main(_): print('ID', lightning_preempt.job_id())\nmain()"
+    program = """import hydra, lightning_preempt
+@hydra.main(version_base=None)
+def main(config):
+    print("ID", lightning_preempt.job_id())
+main()"""
     (tmp_path / "sweep.py").write_text(program)
     run = subprocess.run(
         [sys.executable, "sweep.py", "-m", "+lr=1,2"], cwd=tmp_path, capture_output=True, text=True, check=True

@@ -1,6 +1,8 @@
 """Pieces of the scripts that people write."""
 
 import random
+from collections import namedtuple
+from types import SimpleNamespace
 
 import lightning as L
 import numpy as np
@@ -81,8 +83,11 @@ class EpochHooks(Model):
         self.register_buffer("epochs_begun", torch.zeros(()))
         self.history = []
 
+    def on_train_start(self):
+        self.offset = torch.rand(())
+
     def on_train_epoch_start(self):
-        self.scale = 1 + self.current_epoch
+        self.scale = self.offset + self.current_epoch + torch.rand(())
         self.epochs_begun += 1
         self.history.append(random.random())
         self.optimizers().param_groups[0]["lr"] *= 0.5
@@ -176,10 +181,23 @@ class LazyBatches(Sampler):
 class OwnNoise(Samples):
     def __init__(self):
         super().__init__()
-        self.rng = np.random.default_rng(5)
+        self.augment = SimpleNamespace(rng=np.random.default_rng(5))
 
     def __getitem__(self, index):
-        return super().__getitem__(index) + self.rng.random()
+        return super().__getitem__(index) + self.augment.rng.random()
+
+
+Key = namedtuple("Key", "index")
+
+
+class ByKey(Samples):
+    def __getitem__(self, key):
+        return super().__getitem__(key.index)
+
+
+class AsksForLength(L.Callback):
+    def setup(self, trainer, module, stage):
+        assert trainer.estimated_stepping_batches == 12
 
 
 def share_of_worker(indices):

@@ -156,7 +156,7 @@ def test_progress_bar_shows_the_position_and_total(kind, tmp_path):
     assert [shown for key, shown in run.events() if key == "bar"][:3] == [[3, 4], [4, 4], [1, 4]]
 
 
-def test_outputs_collected_for_the_epochs_end_are_there_after_its_last_batch(tmp_path):
+def test_outputs_collected_for_the_epochs_end_come_back(tmp_path):
     class Collects(Model):
         def __init__(self):
             super().__init__()
@@ -166,7 +166,7 @@ def test_outputs_collected_for_the_epochs_end_are_there_after_its_last_batch(tmp
             self.outputs.append(outputs["loss"])
 
         def on_train_epoch_end(self):
-            torch.stack(self.outputs)
+            self.log("median", torch.stack(self.outputs).median())
             self.outputs.clear()
 
     assert_exact_everywhere(Script(Collects), tmp_path)
@@ -177,7 +177,8 @@ def test_loggers_get_the_same_steps(tmp_path):
 
     class Logger(DummyLogger):
         def log_metrics(self, metrics, step=None):
-            note("logged", [step, metrics])
+            if not any(name.startswith("preempt/") for name in metrics):
+                note("logged", [step, metrics])
 
     script = Script(trainer=lambda: {"logger": Logger(), "log_every_n_steps": 3})
     assert_continues(resumed(script, tmp_path), script.launch().ok(), 6, 1)
@@ -204,6 +205,26 @@ def test_inexact_resume_works_and_warns_once(script, reason, tmp_path):
     assert run["result"][0] == 12
 
 
+def test_peek_at_persistent_workers_before_fit(tmp_path):
+    def peeked():
+        next(iter(data := loader(num_workers=1, persistent_workers=True)))
+        return data
+
+    run = resumed(Script(train=peeked), tmp_path)
+    assert "started before `fit`" in run.output
+    assert_continues(run, Script(train=peeked).launch().ok(), 6, 1)
+
+
+def test_module_among_the_hyperparameters_is_not_stored_twice(tmp_path):
+    def model():
+        made = Model()
+        made._set_hparams({"backbone": made.backbone})
+        return made
+
+    Script(model).launch(tmp_path).ok()
+    assert load_checkpoint(tmp_path / JOB, weights_only=False)["hyper_parameters"]["backbone"].endswith("not loaded>")
+
+
 def test_other_number_of_workers_keeps_the_order(tmp_path):
     Script(train=lambda: loader(40, num_workers=2)).launch(tmp_path, kill_at(3)).killed()
     script = Script(train=lambda: loader(40, num_workers=0))
@@ -218,7 +239,9 @@ def test_other_number_of_workers_keeps_the_order(tmp_path):
 def test_changed_dataset_is_never_misread(tmp_path):
     Script().launch(tmp_path, kill_at(7)).killed()
     run = replace(Script(), train=lambda: loader(24)).launch(tmp_path).ok()
-    assert "the dataset length was 16 and is 24, so epoch 1 starts over" in run.output
+    assert (
+        "the dataset length was 16 and is 24; the position cannot be carried over, so epoch 1 starts over" in run.output
+    )
     assert (run["start"], run["batch 1.0"][0], run["result"][0]) == (6, 7, 18)
 
 

@@ -60,6 +60,7 @@ CORE = {
     "accumulation": Script(train=lambda: loader(28), trainer={"accumulate_grad_batches": 3}),
     "val_check_interval": Script(trainer={"val_check_interval": 3}),
     "max_steps": Script(trainer={"max_steps": 10, "max_epochs": -1}),
+    "max_steps at a validation": Script(trainer={"max_steps": 8}),
     "plateau scheduler": Script(kinds.Plateau),
     "manual optimisation": Script(kinds.Manual),
     "early stopping": Script(callbacks=stop_early, trainer={"max_epochs": 9}),
@@ -106,6 +107,10 @@ DATA = {
         train=lambda: loader(batch_sampler=kinds.LazyBatches(np.random.default_rng(0))), trainer={"max_epochs": 2}
     ),
     "dataset's generator in workers": Script(train=lambda: DataLoader(kinds.OwnNoise(), 4, **workers(2, True))),
+    "own index class": Script(
+        train=lambda: DataLoader(kinds.ByKey(), 4, sampler=[*map(kinds.Key, range(16))], **workers(1))
+    ),
+    "loaders made before our setup": Script(callbacks=lambda: [kinds.AsksForLength()]),
     "no batching": Script(train=lambda: DataLoader(Samples().features.view(4, 4, 5), None, shuffle=True)),
     "batches in memory": Script(train=lambda: deque(Samples().features.split(4)), val=None),
     "DataLoader subclass": Script(train=lambda: kinds.Doubling(Samples(), 4, shuffle=True, **workers())),

@@ -24,6 +24,7 @@ GOOD = {
     "files": {"rank0-state.json": [2, "0" * 32], SHARD: [88, "0" * 32]},
     "shared": {"w": ["float32", 4, [2, 3], [[SHARD, 64, [0, 0], [2, 3]]]]},
     "private": [{}],
+    "synced": {},
 }
 
 
@@ -64,6 +65,9 @@ def test_newer_format_is_refused_by_name():
         {"shared": {"w": ["float32", 4, [6], [["/etc/passwd", 0, [0], [6]]]]}},
         {"shared": {f"w{index}": GOOD["shared"]["w"] for index in range(100)}},
         {"private": []},
+        {"synced": {"folder:a": {"../x": [0, []]}}},
+        {"synced": {"folder:a": {"/x": [0, []]}}},
+        {"synced": {"folder:a": {"x": [1, ["../../secret"]]}}},
     ],
 )
 def test_absurd_claim_is_refused(change):

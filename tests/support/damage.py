@@ -1,6 +1,8 @@
 from pathlib import Path
 
 from lightning_preempt import list_checkpoints
+from lightning_preempt._store.backends import Folder
+from tests.support.processes import note
 from tests.support.training import JOB
 
 
@@ -25,3 +27,8 @@ def empty(path):
 
 def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+
+def note_reads():
+    read = Folder._read_into
+    Folder._read_into = lambda self, path, into: (note("read", path.rpartition("/")[2]), read(self, path, into))[1]

@@ -8,7 +8,7 @@ from lightning_preempt import list_checkpoints
 from lightning_preempt._fit import pacer
 from tests.support.training import JOB, kill_at, steps
 
-DOUBT = "may not be bit-identical"
+DOUBT = "may no longer be bit-identical"
 
 
 def save_before_every_validation():

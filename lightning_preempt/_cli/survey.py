@@ -1,0 +1,103 @@
+"""Finds out what a URL holds: jobs, their checkpoints, and whether those are whole. Imports no torch."""
+
+import re
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
+from lightning_preempt._store import checkpoint, names
+from lightning_preempt._store.files import Files
+from lightning_preempt._store.job import History, Job
+from lightning_preempt._store.manifest import Manifest
+from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
+from lightning_preempt._store.threads import in_parallel
+
+_IN_JOB = re.compile(f"(?:(.*)/)?(?:{names.CHECKPOINTS}|{names.ATTEMPTS})/line[0-9]+-attempt.*", re.DOTALL)
+
+
+@dataclass
+class Entry:
+    """A committed checkpoint, as far as its manifest tells."""
+
+    name: CheckpointName
+    folder: Store
+    size: int
+    summary: dict[str, Any]
+    problem: str | None = None
+    is_newer_format: bool = False
+
+    @property
+    def state(self) -> str:
+        if self.problem:
+            return "newer format" if self.is_newer_format else "damaged"
+        if self.summary.get("finite") is False:
+            return "not finite"
+        return "finished" if self.summary.get("finished") else "committed"
+
+    def as_json(self) -> dict[str, Any]:
+        found = {key: self.summary.get(key) for key in ("epoch", "time")}
+        return {"url": self.folder.url, "step": self.name.step, **found, "bytes": self.size, "state": self.state}
+
+
+@dataclass
+class Survey:
+    job: Job
+    history: History
+    entries: list[Entry]  # Newest first.
+
+    def candidates(self, fit: int | None = None) -> list[Entry]:
+        """In the order in which a resume would try them."""
+        usable = set(self.history.candidates(fit))
+        entries = [entry for entry in self.entries if entry.name in usable and entry.state != "damaged"]
+        return sorted(entries, key=lambda entry: entry.state == "not finite")
+
+    @property
+    def is_finished(self) -> bool:
+        newest = self.candidates()[:1]
+        return bool(newest and newest[0].state == "finished" and newest[0].name.attempt == max(self.history.attempts))
+
+
+def find_jobs(store: Store) -> dict[str, Job]:
+    """By their path below `store`. The empty path is `store` itself."""
+    paths = sorted({match[1] or "" for key in store.list() if (match := _IN_JOB.fullmatch(key))})
+    if not paths:
+        raise CheckpointNotFoundError(f"There is no job at or below {store}. Give a dirpath, or a job's folder in it.")
+    return {path: Job(store / path if path else store) for path in paths}
+
+
+def survey(job: Job) -> Survey:
+    history = job.history()
+
+    def look(name: CheckpointName) -> Entry:
+        entry = Entry(name, job.folder(name), sum(history.files[name].values()), {})
+        try:
+            entry.summary = checkpoint.read_manifest(entry.folder, history.files[name]).summary
+        except (DamagedCheckpointError, CheckpointNotFoundError, IncompatibleCheckpointError) as error:
+            entry.problem, entry.is_newer_format = str(error), isinstance(error, IncompatibleCheckpointError)
+        return entry
+
+    return Survey(job, history, in_parallel(look, history.committed, PARALLEL_REQUESTS))
+
+
+def find_damage(folder: Store, job: Job | None, advance: Callable[[int], None] = lambda size: None) -> list[str]:
+    """Reads every byte, a few files at a time. With `job`, also the synced files that the checkpoint names."""
+    try:
+        manifest: Manifest = checkpoint.read_manifest(folder, check_sizes=False)
+    except DamagedCheckpointError as error:
+        return [str(error)]
+
+    def check(name: str) -> str | None:
+        try:
+            if name in manifest.files:
+                advance(len(checkpoint.read_file(folder, name, manifest.files[name])))
+            elif job:
+                Files(job.store).read_chunk(name)
+        except DamagedCheckpointError as error:
+            return str(error)
+        return None
+
+    return [
+        found for found in in_parallel(check, [*manifest.files, *sorted(manifest.chunks)], PARALLEL_REQUESTS) if found
+    ]
