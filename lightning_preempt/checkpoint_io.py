@@ -2,6 +2,7 @@
 
 import io
 import os
+import re
 from collections.abc import Callable
 from typing import Any
 
@@ -13,7 +14,9 @@ from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationErro
 from lightning_preempt._fit import settings as check
 from lightning_preempt._log import log
 from lightning_preempt._resume.keys import DISPENSABLE, without_our_keys
-from lightning_preempt._store import urls
+from lightning_preempt._resume.last import teach_lightning
+from lightning_preempt._store import names, urls
+from lightning_preempt._store.checkpoint import read_manifest
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import MissingObjectError, Store
@@ -45,6 +48,7 @@ class ShardedCheckpointIO(CheckpointIO):
         self._storage_options = check.options(storage_options)
         self._writer: Writer | None = None
         self._writer_process = 0
+        teach_lightning()
 
     def save_checkpoint(self, checkpoint: Any, path: str | os.PathLike[str], storage_options: Any = None) -> None:
         """Waits for the save before this one, copies the state and returns. The state may then change."""
@@ -95,6 +99,24 @@ class ShardedCheckpointIO(CheckpointIO):
 
     def __getstate__(self) -> dict[str, Any]:
         return {**vars(self), "_writer": None}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        teach_lightning()
+
+    def _find_last(self, places: list[tuple[str, str]], ask_lightning: Callable[[], str | None]) -> str | None:
+        """The newest committed checkpoint in these folders whose name matches that folder's pattern."""
+        self.wait()
+        found = []
+        for folder, pattern in places:
+            store = self._open(folder)
+            for key in store.list():
+                if match := re.fullmatch(rf"(({pattern})/{names.CHECKPOINTS}/[^/]+)/{names.MARKER}", key):
+                    found.append((read_manifest(store / match[1]).summary["time"], (store / match[2]).url))
+        if found:
+            return max(found)[1]
+        theirs = ask_lightning()
+        return None if theirs and os.path.isdir(theirs) and not Job(self._open(theirs)).history().committed else theirs
 
     def _open(self, path: str | os.PathLike[str], storage_options: Any = None) -> Store:
         return Store.open(urls.normalize(path, "path"), {**self._storage_options, **check.options(storage_options)})

@@ -52,19 +52,7 @@ class BestModels(Root):
         self._written.update(paths)
 
     def adapt(self, checkpoint: dict[str, Any]) -> None:
-        """Lightning drops the top-k state when the folder has changed, as it does with each new `version_N`."""
-        state = checkpoint["callbacks"].get(self._callback.state_key)
-        if not state:
-            return
-        before, now = state["dirpath"], self._callback.dirpath
-
-        def moved(path: str) -> str:
-            return (
-                os.path.join(now, os.path.relpath(path, before)) if path and Path(path).is_relative_to(before) else path
-            )
-
-        state.update({key: moved(state[key]) for key in ("best_model_path", "kth_best_model_path", "last_model_path")})
-        state.update(dirpath=now, best_k_models={moved(path): score for path, score in state["best_k_models"].items()})
+        move_top_k(checkpoint, self._callback)
 
     def _note_write(self, save: Callable[[Any, str], None], trainer: Any, filepath: str) -> None:
         self.writes += 1
@@ -114,17 +102,37 @@ class TensorBoardHistory(Root):
                     path.rename(path.with_name(path.name.replace("tfevents", "lost-steps")))
 
 
+def move_top_k(checkpoint: dict[str, Any], callback: Any) -> None:
+    """Lightning drops the top-k state when the folder has changed, as it does with each new `version_N`."""
+    state = checkpoint.get("callbacks", {}).get(callback.state_key)
+    if not state:
+        return
+    before, now = state["dirpath"], callback.dirpath
+
+    def moved(path: str) -> str:
+        return os.path.join(now, os.path.relpath(path, before)) if path and Path(path).is_relative_to(before) else path
+
+    state.update({key: moved(state[key]) for key in ("best_model_path", "kth_best_model_path", "last_model_path")})
+    state.update(dirpath=now, best_k_models={moved(path): score for path, score in state["best_k_models"].items()})
+
+
+def follow_best_model(trainer: Any, path: Any, checkpoint: dict[str, Any]) -> None:
+    """A restored file still names the folder in which it was first written."""
+    for callback in _local_model_checkpoints(trainer):
+        if Path(path).is_relative_to(callback.dirpath):
+            move_top_k(checkpoint, callback)
+
+
+def _local_model_checkpoints(trainer: Any) -> list[Any]:
+    kind = lightning_module(trainer, "callbacks").ModelCheckpoint
+    found = [callback for callback in trainer.callbacks if isinstance(callback, kind)]
+    return [callback for callback in found if callback.dirpath and not scheme_of(str(callback.dirpath))]
+
+
 def find_roots(trainer: Any, patches: Patches) -> Mapping[str, Root]:
     """Call after `setup`, where ModelCheckpoint settles on its folder."""
-    loggers, model_checkpoint = (
-        lightning_module(trainer, "loggers"),
-        lightning_module(trainer, "callbacks").ModelCheckpoint,
-    )
-    roots: list[Root] = [
-        BestModels(trainer, callback, patches)
-        for callback in trainer.callbacks
-        if isinstance(callback, model_checkpoint) and callback.dirpath and not scheme_of(str(callback.dirpath))
-    ]
+    loggers = lightning_module(trainer, "loggers")
+    roots: list[Root] = [BestModels(trainer, callback, patches) for callback in _local_model_checkpoints(trainer)]
     for kind, root in [(loggers.CSVLogger, CsvHistory), (loggers.TensorBoardLogger, TensorBoardHistory)]:
         local = [logger for logger in trainer.loggers if isinstance(logger, kind) and not scheme_of(logger.log_dir)]
         roots += [root(number, logger) for number, logger in enumerate(local)]

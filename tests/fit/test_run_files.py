@@ -78,7 +78,7 @@ def history(folder):
     with open(folder / "metrics.csv") as file:
         rows = [{name: value for name, value in row.items() if value} for row in csv.DictReader(file)]
     events = EventAccumulator(str(folder), purge_orphaned_data=False).Reload()
-    curves = [[(event.step, event.value) for event in events.Scalars(tag)] for tag in ("loss_step", "val_loss")]
+    curves = [sorted((event.step, event.value) for event in events.Scalars(tag)) for tag in ("loss_step", "val_loss")]
     return [row for row in rows if "preempt/stall_seconds" not in row], curves
 
 
@@ -200,3 +200,13 @@ def test_plugin_under_model_checkpoint(kind, open_place, monkeypatch):
     assert launch(4)["start"] == 12
     names = ["epoch=0", "epoch=1", "epoch=2", "epoch=3", "last", "last-v1"]
     assert [steps(place.url, f"{name}.ckpt", place.options) for name in names] == [[], [], [12], [16], [16], []]
+
+
+def test_last_is_not_a_save_that_never_finished(tmp_path):
+    script = Script(
+        callbacks=lambda: [ModelCheckpoint(tmp_path, save_last=True)],
+        trainer=lambda: {"plugins": [ShardedCheckpointIO()], "enable_checkpointing": True},
+    )
+    script.launch().ok()
+    next(tmp_path.glob("last.ckpt/**/COMMITTED")).unlink()
+    assert script.launch(ckpt_path="last").ok()["start"] == 0

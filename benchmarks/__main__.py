@@ -1,0 +1,57 @@
+"""python -m benchmarks [NAME ...]: runs each in a process of its own, and updates results.json and the charts."""
+
+import json
+import logging
+import multiprocessing
+import sys
+import warnings
+from concurrent.futures import ProcessPoolExecutor
+from functools import partial
+from pathlib import Path
+
+import tests.support.guard.sitecustomize  # noqa: F401  (before any cloud client)
+
+from benchmarks import charts, fits, transfers  # isort: skip
+
+RESULTS = Path(__file__).with_name("results.json")
+BENCHMARKS = {
+    "disk": transfers.disk,
+    "azurite": partial(transfers.behind_link, "azure"),
+    "minio": partial(transfers.behind_link, "s3"),
+    "memory-disk": partial(transfers.memory, "disk"),
+    "memory-azurite": partial(transfers.memory, "azure"),
+    "memory-minio": partial(transfers.memory, "s3"),
+    "many-saves": transfers.many_saves,
+    "scaling": transfers.scaling,
+    "kept-checkpoints": fits.kept_checkpoints,
+    "ranks": fits.traffic_of_ranks,
+    "fine-tuning": fits.fine_tuning,
+    "step": partial(fits.step_overhead, ranks=1, pause=0),
+    "agreement": partial(fits.step_overhead, ranks=2, pause=0.05),
+    "cadence": fits.default_cadence,
+    "sharded-memory": fits.sharded_memory,
+    "loss-curve": charts.loss_curve,
+}
+
+
+def measure(name):
+    warnings.simplefilter("ignore")
+    logging.disable(logging.INFO)
+    return json.dumps(BENCHMARKS[name]())
+
+
+def main(names):
+    if unknown := set(names) - BENCHMARKS.keys():
+        sys.exit(f"No benchmark {', '.join(sorted(unknown))}. There are: {', '.join(BENCHMARKS)}.")
+    results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
+    for name in names or BENCHMARKS:
+        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
+            results[name] = json.loads(pool.submit(measure, name).result(), parse_float=lambda x: round(float(x), 3))
+        print(name, json.dumps(results[name]), flush=True)
+        RESULTS.write_text(json.dumps(results, indent=1) + "\n")
+    if {"disk", "azurite", "minio"} <= results.keys():
+        charts.performance(results)
+
+
+if __name__ == "__main__":
+    main(sys.argv[1:])

@@ -1,0 +1,204 @@
+"""What the callback costs a real `Trainer.fit`."""
+
+import os
+import statistics
+import tempfile
+import time
+from pathlib import Path
+
+import lightning as L
+import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
+
+from benchmarks.tools import MIB, bucket, peak_memory, timed
+from lightning_preempt import PreemptCheckpoint
+from lightning_preempt._fit.session import Session
+from lightning_preempt._store.backends import Folder
+from lightning_preempt._store.buckets import Bucket
+from tests.support.processes import Launch, note
+
+
+class Stack(L.LightningModule):
+    def __init__(self, layers, width, frozen=0, pause=0.0, rows=2):
+        super().__init__()
+        self.shape, self.frozen, self.pause, self.rows, self.layers = (layers, width), frozen, pause, rows, None
+
+    def configure_model(self):
+        self.layers = torch.nn.Sequential()
+        for _ in range(self.shape[0]):
+            self.layers.append(torch.nn.Linear(self.shape[1], self.shape[1]))
+            if isinstance(self.trainer.strategy, ModelParallelStrategy):
+                fully_shard(self.layers[-1], mesh=self.device_mesh["data_parallel"])
+        self.layers[: self.frozen].requires_grad_(False)
+
+    def train_dataloader(self):
+        return torch.utils.data.DataLoader(range(1_000_000), batch_size=1)
+
+    def training_step(self, batch):
+        time.sleep(self.pause) if self.pause else None
+        return self.layers(torch.rand(self.rows, self.shape[1])).square().mean()
+
+    def configure_optimizers(self):
+        return torch.optim.Adam([parameter for parameter in self.parameters() if parameter.requires_grad], lr=1e-5)
+
+
+class Clock(L.Callback):
+    def __init__(self):
+        self.ends = []
+
+    def on_train_batch_end(self, trainer, *_):
+        self.ends.append(time.perf_counter())
+
+    def steps(self):
+        return [later - earlier for earlier, later in zip(self.ends, self.ends[1:], strict=False)]
+
+
+def fit(model, *callbacks, **settings):
+    L.seed_everything(0, verbose=False)
+    quiet = {
+        "logger": False,
+        "enable_checkpointing": False,
+        "enable_progress_bar": False,
+        "enable_model_summary": False,
+    }
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    settings = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", **quiet, **settings}
+    L.Trainer(accelerator="cpu", callbacks=list(callbacks), **settings).fit(model)
+
+
+def count_bytes(owner, method, size):
+    """Returns a list that gets the path and size of each call."""
+    calls, original = [], getattr(owner, method)
+    setattr(
+        owner, method, lambda self, path, data, t: (calls.append((path, size(data))), original(self, path, data, t))[1]
+    )
+    return calls
+
+
+def total(chunks):
+    return sum(map(len, chunks))
+
+
+def step_overhead(ranks, pause):
+    """The median step, with the callback and without, in alternating fits that never save."""
+
+    def main():
+        medians = {False: [], True: []}
+        for number in range(10):
+            clock, protected = Clock(), bool(number % 2)
+            ours = [PreemptCheckpoint(root, job_id=number, every_n_train_steps=10**9)] * protected
+            fit(Stack(1, 4, pause=pause), clock, *ours, max_steps=60 if pause else 2000)
+            medians[protected].append(statistics.median(clock.steps()))
+        added = statistics.median(ours - plain for plain, ours in zip(*medians.values(), strict=True))
+        note("result", {"step ms": 1000 * statistics.median(medians[False]), "added ms": 1000 * added})
+
+    with tempfile.TemporaryDirectory() as root:
+        torch.set_num_threads(1)
+        return Launch(main, ranks).wait(600).ok()["result"]
+
+
+def default_cadence():
+    """Over a fit, noise exceeds 1%. So this measures what one save costs, and sets that against the interval chosen.
+
+    The cost is all the time by which the steps from the save to its commit exceed the median step.
+    """
+    clock, intervals, costs = Clock(), [], []
+
+    class Watch(L.Callback):
+        began = None
+
+        def on_train_batch_end(self, trainer, *_):
+            session: Session = callback._session
+            if session._pacer._saver.busy:
+                self.began = self.began or len(clock.ends) - 2
+            elif self.began:
+                costs.append((self.began, len(clock.ends) - 1))
+                self.began = None
+            elif len(costs) > len(intervals):
+                schedule = session._pacer._schedule
+                intervals.append(schedule._interval)
+                schedule._interval = 15  # To have the next sample sooner.
+                trainer.should_stop = len(intervals) == 5
+
+    with tempfile.TemporaryDirectory() as root:
+        callback = PreemptCheckpoint(root)
+        fit(Stack(10, 2048, rows=256), clock, Watch(), callback, max_steps=10**6)
+    steps = clock.steps()
+    seconds = [sum(steps[first:last]) - (last - first) * statistics.median(steps) for first, last in costs]
+    cost, interval = statistics.median(seconds), statistics.median(intervals)
+    return {"cost of each save": seconds, "intervals chosen": intervals, "percent slower": 100 * cost / interval}
+
+
+def traffic_of_ranks(ranks=4):
+    def main():
+        puts, gets = count_bytes(Folder, "put", total), count_bytes(Folder, "get_into", total)
+        fit(Stack(8, 1024), PreemptCheckpoint(root, every_n_train_steps=100), max_steps=2)
+        note("bytes", [sum(size for path, size in calls if "-shared" in path) for calls in (puts, gets)])
+
+    with tempfile.TemporaryDirectory() as root:
+        saving, loading = Launch(main, ranks).ok(), Launch(main, ranks).ok()
+    uploaded, read = (
+        [dict(run.events(rank))["bytes"][side] for rank in range(ranks)] for side, run in enumerate((saving, loading))
+    )
+    return {
+        "largest upload over 1/N": ranks * max(uploaded) / sum(uploaded),
+        "read over stored": sum(read) / sum(uploaded),
+    }
+
+
+def fine_tuning():
+    puts = count_bytes(Bucket, "put", total)
+    with bucket("s3", bytes_per_second=None) as root:
+        fit(Stack(58, 1024, frozen=57), PreemptCheckpoint(root, job_id=1, every_n_train_steps=1), max_steps=5)
+    uploaded = [sum(size for path, size in puts if f"-step{step}/" in path) for step in range(1, 6)]
+    return {"percent of the state uploaded by each save": [100 * size / uploaded[0] for size in uploaded]}
+
+
+def kept_checkpoints():
+    def measure(count):
+        with tempfile.TemporaryDirectory() as root:
+            options = {"every_n_train_steps": 1, "keep_last": count}
+            fit(Stack(1, 4), PreemptCheckpoint(root, **options), max_steps=count)
+            reads.clear()
+            seconds = timed(lambda: fit(Stack(1, 4), PreemptCheckpoint(root, **options), max_steps=count + 1))
+            assert len(list(Path(root).glob("*/_checkpoints/*"))) == count
+        return {
+            "seconds to resume, step and save": seconds,
+            "manifests read": sum("manifest" in path for path in reads),
+        }
+
+    reads, get = [], Folder.get
+    Folder.get = lambda self, path, timeout: (reads.append(path), get(self, path, timeout))[1]
+    return {count: measure(count) for count in (100, 1000)}
+
+
+def sharded_memory(ranks=4):
+    """The most memory that a rank takes to save and to load, above what it had just before."""
+
+    def main():
+        from lightning_preempt._fit import start
+        from lightning_preempt._fit.pacer import Pacer
+
+        def watched(owner, name):
+            def watch(*arguments):
+                with peak_memory() as peak:
+                    result = original(*arguments)
+                    note(name, peak() / MIB)
+                return result
+
+            original = getattr(owner, name)
+            setattr(owner, name, watch)
+
+        watched(Pacer, "_finish")
+        watched(start, "find_own_checkpoint")
+        fit(Stack(16, 2048), PreemptCheckpoint(root), max_steps=1, strategy=ModelParallelStrategy(ranks, 1))
+
+    with tempfile.TemporaryDirectory() as root:
+        saving, loading = Launch(main, ranks).ok(), Launch(main, ranks).ok()
+        state = sum(path.stat().st_size for path in Path(root).rglob("*.safetensors")) / MIB
+    peaks = {"saving MiB": (saving, "_finish"), "loading MiB": (loading, "find_own_checkpoint")}
+    return {
+        "state MiB": state,
+        **{name: max(dict(run.events(r))[key] for r in range(ranks)) for name, (run, key) in peaks.items()},
+    }

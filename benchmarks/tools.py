@@ -1,0 +1,63 @@
+import multiprocessing
+import tempfile
+import threading
+import time
+from contextlib import contextmanager
+from pathlib import Path
+
+import fsspec
+import psutil
+
+from tests.support import servers
+from tests.support.link import Link
+
+MIB = 1 << 20
+LINK_BYTES_PER_SECOND = 10_000_000
+
+
+def timed(function, *arguments):
+    began = time.perf_counter()
+    function(*arguments)
+    return time.perf_counter() - began
+
+
+def resident():
+    return psutil.Process().memory_info().rss
+
+
+@contextmanager
+def peak_memory():
+    """Gives a function that tells the most resident memory so far, above that at the start."""
+    base, done = resident(), threading.Event()
+    peak = [base]
+
+    def watch():
+        while not done.wait(0.005):
+            peak[0] = max(peak[0], resident())
+
+    threading.Thread(target=watch, daemon=True).start()
+    try:
+        yield lambda: max(peak[0], resident()) - base
+    finally:
+        done.set()
+
+
+@contextmanager
+def bucket(kind, bytes_per_second=LINK_BYTES_PER_SECOND):
+    """A URL on a local server, behind a link that runs in a process of its own."""
+    with tempfile.TemporaryDirectory() as folder:
+        server, ports = servers.start(kind, Path(folder)), multiprocessing.SimpleQueue()
+
+        def serve():
+            ports.put(Link(server.port, bytes_per_second=bytes_per_second).port)
+            threading.Event().wait()
+
+        link = multiprocessing.get_context("fork").Process(target=serve, daemon=True)
+        link.start()
+        try:
+            place = server.place("bench", port=ports.get())
+            fsspec.config.conf.update(dict.fromkeys(("az", "abfs") if kind == "azure" else ("s3",), place.options))
+            yield place.url
+        finally:
+            link.kill()
+            server.stop()
