@@ -1,6 +1,5 @@
 """What the callback costs a real `Trainer.fit`."""
 
-import os
 import statistics
 import tempfile
 import time
@@ -54,7 +53,7 @@ class Clock(L.Callback):
         return [later - earlier for earlier, later in zip(self.ends, self.ends[1:], strict=False)]
 
 
-def fit(model, *callbacks, **settings):
+def fit(model, *callbacks, ranks=1, **settings):
     L.seed_everything(0, verbose=False)
     quiet = {
         "logger": False,
@@ -62,7 +61,6 @@ def fit(model, *callbacks, **settings):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    ranks = int(os.environ.get("WORLD_SIZE", 1))
     settings = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", **quiet, **settings}
     L.Trainer(accelerator="cpu", callbacks=list(callbacks), **settings).fit(model)
 
@@ -88,7 +86,7 @@ def step_overhead(ranks, pause):
         for number in range(10):
             clock, protected = Clock(), bool(number % 2)
             ours = [PreemptCheckpoint(root, job_id=number, every_n_train_steps=10**9)] * protected
-            fit(Stack(1, 4, pause=pause), clock, *ours, max_steps=60 if pause else 2000)
+            fit(Stack(1, 4, pause=pause), clock, *ours, ranks=ranks, max_steps=60 if pause else 2000)
             medians[protected].append(statistics.median(clock.steps()))
         added = statistics.median(ours - plain for plain, ours in zip(*medians.values(), strict=True))
         note("result", {"step ms": 1000 * statistics.median(medians[False]), "added ms": 1000 * added})
@@ -133,7 +131,7 @@ def default_cadence():
 def traffic_of_ranks(ranks=4):
     def main():
         puts, gets = count_bytes(Folder, "put", total), count_bytes(Folder, "get_into", total)
-        fit(Stack(8, 1024), PreemptCheckpoint(root, every_n_train_steps=100), max_steps=2)
+        fit(Stack(8, 1024), PreemptCheckpoint(root, every_n_train_steps=100), ranks=ranks, max_steps=2)
         note("bytes", [sum(size for path, size in calls if "-shared" in path) for calls in (puts, gets)])
 
     with tempfile.TemporaryDirectory() as root:
@@ -192,7 +190,9 @@ def sharded_memory(ranks=4):
 
         watched(Pacer, "_finish")
         watched(start, "find_own_checkpoint")
-        fit(Stack(16, 2048), PreemptCheckpoint(root), max_steps=1, strategy=ModelParallelStrategy(ranks, 1))
+        fit(
+            Stack(16, 2048), PreemptCheckpoint(root), ranks=ranks, max_steps=1, strategy=ModelParallelStrategy(ranks, 1)
+        )
 
     with tempfile.TemporaryDirectory() as root:
         saving, loading = Launch(main, ranks).ok(), Launch(main, ranks).ok()

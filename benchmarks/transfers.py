@@ -55,7 +55,7 @@ def disk():
 
 def behind_link(kind):
     with bucket(kind) as root:
-        return compare(small_gpt2(), root, rounds=3, slow=["DCP async_save"])
+        return compare(small_gpt2(), root, rounds=2, slow=["DCP async_save"])
 
 
 def memory_of(root, state):

@@ -21,6 +21,7 @@ from lightning_preempt._store.job import Job
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import MissingObjectError, Store
 from lightning_preempt._tensors.flatten import flatten
+from lightning_preempt._tensors.garbage import uncollected
 from lightning_preempt._tensors.rebuild import SAFE_LOAD_FIX
 from lightning_preempt._transfer.ranks import Ranks
 from lightning_preempt._transfer.reader import Reading
@@ -50,6 +51,7 @@ class ShardedCheckpointIO(CheckpointIO):
         self._writer_process = 0
         teach_lightning()
 
+    @uncollected()
     def save_checkpoint(self, checkpoint: Any, path: str | os.PathLike[str], storage_options: Any = None) -> None:
         """Waits for the save before this one, copies the state and returns. The state may then change."""
         store = self._open(path, storage_options)
@@ -63,6 +65,7 @@ class ShardedCheckpointIO(CheckpointIO):
         step = checkpoint.get("global_step") if isinstance(checkpoint, dict) else None
         writer = self._own_writer()
         share = writer.stage(state)
+        del state  # Freeing a tensor yields the GIL, which is slow to come back once the upload has begun.
         self._start(lambda: _replace(writer, share, Job(store), step if type(step) is int and step > 0 else 0))
 
     def wait(self) -> None:

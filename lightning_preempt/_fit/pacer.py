@@ -15,6 +15,7 @@ from lightning_preempt._log import log
 from lightning_preempt._resume import metrics
 from lightning_preempt._resume.keys import KEY
 from lightning_preempt._resume.snapshot import Boundary, Snapshots
+from lightning_preempt._tensors.garbage import uncollected
 from lightning_preempt._transfer.ranks import Ranks
 
 SHORT_VALIDATION_SECONDS = 1.0  # A warning can wait for the end of one like this.
@@ -196,6 +197,7 @@ class Pacer:
     def _place(self, boundary: Boundary) -> tuple[int, Boundary]:
         return self._trainer.fit_loop.total_batch_idx, boundary
 
+    @uncollected()
     def _stage(self, boundary: Boundary) -> Callable[[], None]:
         trainer, began, place = self._trainer, time.monotonic(), self._place(boundary)
         step = trainer.global_step

@@ -1,8 +1,10 @@
 """The backend for Azure Blob, GCS and S3."""
 
+import io
+import threading
 import time
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fsspec.asyn import sync
@@ -11,6 +13,39 @@ from lightning_preempt._store.backends import Backend, Bytes
 
 _VERSION_FIELDS = {"azure": "etag", "gcs": "generation", "s3": "ETag"}
 _PENDING_COPY_SECONDS = 5
+_SHARD_BYTES = (1 << 20, 64 << 20)  # Less is not worth streaming, and the clients cut more into parts.
+
+
+class _Chunks(io.RawIOBase):
+    """Reads several buffers as one file."""
+
+    def __init__(self, chunks: Sequence[Bytes]) -> None:
+        self._chunks, self._position = [memoryview(chunk) for chunk in chunks], 0
+
+    def __len__(self) -> int:
+        return sum(map(len, self._chunks))
+
+    def close(self) -> None:
+        """Clients close a body that they have sent, and may then send it again."""
+
+    def readable(self) -> bool:
+        return True
+
+    def seekable(self) -> bool:
+        return True
+
+    def seek(self, offset: int, whence: int = io.SEEK_SET) -> int:
+        self._position = offset + (0, self._position, len(self))[whence]
+        return self._position
+
+    def readinto(self, buffer: Any) -> int:
+        skip, filled = self._position, 0
+        for chunk in self._chunks:
+            piece = chunk[skip : skip + len(buffer) - filled]
+            buffer[filled : filled + len(piece)] = piece
+            skip, filled = max(0, skip - len(chunk)), filled + len(piece)
+        self._position += filled
+        return filled
 
 
 @dataclass(frozen=True)
@@ -19,11 +54,25 @@ class Bucket(Backend):
 
     _fs: Any
     _cloud: str
+    _copying_uploads: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(6), compare=False)
 
     def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> str | None:
-        # Azure checks an upload only on request.
-        options = {"validate_content": True} if self._cloud == "azure" else {}
-        return self._version(self._call("pipe_file", path, timeout, b"".join(chunks), **options))
+        """Given bytes, a client's event loop holds two more copies while it sends them. Given a file, it holds none."""
+        body = _Chunks(chunks)
+        is_shard = _SHARD_BYTES[0] < len(body) < _SHARD_BYTES[1]
+        if self._cloud == "s3":
+            reply = self._call("pipe_file", path, timeout, body if is_shard else b"".join(chunks))
+        elif self._cloud == "azure" and is_shard:
+            # Its client streams only a block. The blob appears, whole, with the second request.
+            blob = self._blob(path)
+            sync(self._fs.loop, blob.stage_block, "0", body, len(body), validate_content=True, timeout=timeout)
+            reply = sync(self._fs.loop, blob.commit_block_list, ["0"], timeout=timeout)
+        elif self._cloud == "azure":
+            reply = self._call("pipe_file", path, timeout, b"".join(chunks), validate_content=True)
+        else:
+            with self._copying_uploads:
+                reply = self._call("pipe_file", path, timeout, b"".join(chunks))
+        return self._version(reply)
 
     def get(self, path: str, timeout: float) -> bytes:
         data: bytes = self._call("cat_file", path, timeout)
@@ -53,14 +102,17 @@ class Bucket(Backend):
         original, copy = self._call("info", source, timeout), self._call("info", path, timeout)
         return self._version(copy) if self._version(original) == version and int(copy["size"]) == size else None
 
+    def _blob(self, path: str) -> Any:
+        container, name, _ = self._fs.split_path(self._fs._strip_protocol(path))
+        return self._fs.service_client.get_blob_client(container, name)
+
     def _version(self, reply: object) -> str | None:
         version = reply.get(_VERSION_FIELDS[self._cloud]) if isinstance(reply, Mapping) else None
         return str(version).strip('"') if version else None
 
     def _await_copy(self, path: str, timeout: float) -> bool:
         """Azure only starts a copy. One that is given up must be aborted, or the blob cannot be written."""
-        container, name, _ = self._fs.split_path(self._fs._strip_protocol(path))
-        blob = self._fs.service_client.get_blob_client(container, name)
+        blob = self._blob(path)
         deadline = time.monotonic() + _PENDING_COPY_SECONDS
         while (copy := sync(self._fs.loop, blob.get_blob_properties, timeout=timeout).copy).status == "pending":
             if time.monotonic() > deadline:

@@ -18,8 +18,8 @@ from lightning_preempt._store.urls import CLOUDS, scheme_of
 
 T = TypeVar("T")
 
-# With shards of 16 MiB and clients that hold two copies of a request, this bounds the memory in flight.
-PARALLEL_REQUESTS = 12
+# With shards of 16 to 32 MiB and at most one copy of each, this bounds the memory in flight.
+PARALLEL_REQUESTS = 16
 _SLOWEST_BYTES_PER_SECOND = 200_000
 _CONNECT_SECONDS = 20
 _jitter = random.SystemRandom()  # The global generator belongs to the training.

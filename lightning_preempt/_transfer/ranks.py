@@ -52,9 +52,10 @@ class Ranks:
     def maximum(self, values: Sequence[int]) -> list[int]:
         if self.size == 1:
             return list(values)
-        tensor = torch.tensor(values, dtype=torch.int64, device="cpu")
-        dist.all_reduce(tensor, dist.ReduceOp.MAX, group=self._group)
-        return tensor.tolist()
+        # Gathered, because gloo's all_reduce takes twice as many hops, and this runs at every step.
+        table = torch.empty(self.size, len(values), dtype=torch.int64, device="cpu")
+        dist.all_gather(list(table), torch.tensor(values, dtype=torch.int64, device="cpu"), group=self._group)
+        return table.amax(0).tolist()
 
     def broadcast(self, data: Any, sender: int) -> None:
         """Fills the NumPy array `data` with the sender's."""
