@@ -95,6 +95,7 @@ class PreemptCheckpoint(Callback):
         return self._settings.job_url
 
     def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+        self._close(None)  # Lightning skips our `on_exception` if an earlier callback's raises.
         if stage != "fit":
             accept_our_checkpoints(trainer, self._settings, self._patches)
         elif not is_trial_run(trainer):

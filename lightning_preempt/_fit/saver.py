@@ -184,7 +184,5 @@ class Saver:
             return
         try:
             self._job.prune(newest, self._settings.keep_last, self._passed_over)
-            if manifest.synced:
-                self._job.collect_garbage(self.attempt)
         except PreemptError as error:
             log.warning(f"Could not delete old checkpoints, and will try again after the next save. {error}")

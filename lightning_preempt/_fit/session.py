@@ -7,8 +7,6 @@ from contextlib import ExitStack
 from dataclasses import replace
 from typing import Any
 
-import torch
-
 from lightning_preempt._errors import ConfigurationError, StoreError, SupersededError
 from lightning_preempt._fit import doubts, start
 from lightning_preempt._fit.alerts import Alerts, Urgency
@@ -44,7 +42,7 @@ class Session:
         compat.check_lightning(trainer)
         strategies.check_strategy(trainer)
         self._began = time.monotonic()
-        self._trainer, self._seed = trainer, torch.initial_seed()
+        self._trainer, self._conditions = trainer, doubts.conditions()
         self._pacer: Pacer | None = None
         self._stored_identity: dict[str, Any] | None = None
         self._recovery: Recovery
@@ -89,8 +87,7 @@ class Session:
         return loaded or start.load_warm_start(ckpt_path, reading, settings)
 
     def on_resumed(self, reasons: list[str]) -> None:
-        seed_before = self._stored_identity["seed"] if self._stored_identity else self._seed
-        reasons = [*reasons, *doubts.about_trainer(self._trainer, seed_before, self._seed)]
+        reasons = [*reasons, *doubts.about_trainer(self._trainer, self._stored_identity or self._conditions, self._conditions)]
         if everywhere := dict.fromkeys(reason for each in self._ranks.gather(reasons) for reason in each):
             self._say(f"The resumed run may no longer be bit-identical: {'; '.join(everywhere)}.", is_warning=True)
         if self._stored_identity and (changes := self._provenance.changed_hyperparameters(self._stored_identity)):
@@ -169,7 +166,7 @@ class Session:
         notice = schedulers.shortest_notice(self._cloud)
         trained_before = float(self._resumed_summary.get("trained_seconds", 0.0))
         schedule = Schedule(self.settings, step, trained_before, notice, speaks=ranks.rank == 0)
-        identity = {**self._provenance.record, "seed": self._seed}
+        identity = {**self._provenance.record, **self._conditions}
         pacer = Pacer(trainer, self._loop.snapshots, saver, schedule, ranks, self._alerts, self._departure, identity)
         self._cleanup.callback(pacer.close)
         return pacer

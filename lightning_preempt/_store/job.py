@@ -103,17 +103,21 @@ class Job:
         self._facts[name] = _Facts(manifest.is_finite, manifest.chunks)
 
     def prune(self, newest: CheckpointName, keep_last: int, damaged: Collection[CheckpointName] = ()) -> None:
+        """Call once `newest` is committed."""
         history = self.history()
         usable = dict.fromkeys(name for name in history.candidates(newest.fit) if name not in damaged)
         healthy = next((name for name in usable if name <= newest and self._facts_of(name).is_finite), None)
-        for name in expendable(history.files, usable, newest, keep_last, healthy):
-            if not self._facts_of(name).is_newer_format:
-                checkpoint.delete(self.folder(name), history.files[name])
-                del self._facts[name]
+        candidates = expendable(history.files, usable, newest, keep_last, healthy)
+        doomed = [name for name in candidates if not self._facts_of(name).is_newer_format]
+        for name in doomed:
+            checkpoint.delete(self.folder(name), history.files[name])
+        gone = [self._facts.pop(name) for name in doomed]
+        if doomed and any(facts.chunks for facts in (*gone, self._facts_of(newest))):
+            self.collect_garbage(newest.attempt)
 
     def collect_garbage(self, attempt: Attempt) -> None:
         """Deletes the chunks of synced files, stored by `attempt` or earlier, that no checkpoint names."""
-        facts = [self._facts_of(name) for name in self.history().committed]
+        facts = in_parallel(self._facts_of, self.history().committed, PARALLEL_REQUESTS)
         if not any(each.is_newer_format for each in facts):
             Files(self.store).collect_garbage((chunk for each in facts for chunk in each.chunks), attempt)
 

@@ -225,6 +225,12 @@ def test_module_among_the_hyperparameters_is_not_stored_twice(tmp_path):
     assert load_checkpoint(tmp_path / JOB, weights_only=False)["hyper_parameters"]["backbone"].endswith("not loaded>")
 
 
+def test_other_number_of_threads_is_a_doubt(tmp_path, monkeypatch):
+    Script().launch(tmp_path, kill_at(3)).killed()
+    monkeypatch.setattr(torch, "get_num_threads", lambda: 8)
+    assert "torch had 1 threads and has 8" in Script().launch(tmp_path).ok().output
+
+
 def test_other_number_of_workers_keeps_the_order(tmp_path):
     Script(train=lambda: loader(40, num_workers=2)).launch(tmp_path, kill_at(3)).killed()
     script = Script(train=lambda: loader(40, num_workers=0))

@@ -1,0 +1,64 @@
+"""The docs' examples run, and their links lead somewhere."""
+
+import inspect
+import os
+import re
+from contextlib import suppress
+
+import fsspec
+import lightning as L
+import pytest
+import yaml
+
+import lightning_preempt
+from tests.support.commands import ROOT
+from tests.support.processes import Launch
+from tests.support.training import Model, loader
+
+PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
+
+
+def blocks(language):
+    for page in PAGES:
+        found = re.findall(rf"(<!-- not run -->\n)?```{language}\n(.*?)```", page.read_text(), re.DOTALL)
+        for number, (is_skipped, code) in enumerate(found):
+            yield pytest.param(code, not is_skipped, id=f"{page.stem}-{number}")
+
+
+@pytest.mark.parametrize(("code", "runs"), blocks("python"))
+def test_python_example(code, runs, tmp_path, start_server, monkeypatch):
+    program = compile(code, "example", "exec")
+    if "s3://" in code:
+        monkeypatch.setitem(fsspec.config.conf, "s3", start_server("s3").place("").options)
+        with suppress(FileExistsError):
+            fsspec.filesystem("s3").mkdir("my-bucket")
+
+    def main():
+        os.chdir(tmp_path)
+        os.environ["LIGHTNING_PREEMPT_JOB_ID"] = tmp_path.name
+        public = {name: getattr(lightning_preempt, name) for name in lightning_preempt.__all__}
+        exec(program, {"L": L, "Model": Model, "model": Model(), "data": loader(), **public})
+
+    if runs:
+        Launch(main).ok()
+
+
+@pytest.mark.parametrize(("code", "runs"), blocks("yaml"))
+def test_recipe_is_yaml_that_starts_the_script(code, runs):
+    assert "train.py" in str(yaml.safe_load(code))
+
+
+@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
+def test_links(page):
+    for file, heading in re.findall(r"\]\(([^)#]*)#?([^)]*)\)", page.read_text()):
+        target = page.parent / file if file else page
+        assert target.exists()
+        if heading:
+            assert f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
+
+
+def test_every_argument_is_documented():
+    usage = (ROOT / "docs/usage.md").read_text()
+    for argument in inspect.signature(lightning_preempt.PreemptCheckpoint).parameters:
+        assert f"| `{argument}` |" in usage
+        assert f"{argument}: " in lightning_preempt.PreemptCheckpoint.__doc__
