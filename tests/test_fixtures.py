@@ -13,7 +13,9 @@ from tests.support.sweep import DOUBT
 from tests.support.training import JOB, Script, digest, loader
 
 FIXTURES = sorted((ROOT / "tests/fixtures").iterdir())
-SCRIPT = Script(train=lambda: loader(32, num_workers=1), ranks=2, trainer=lambda: {"logger": CSVLogger("logs", version=0)})
+SCRIPT = Script(
+    train=lambda: loader(32, num_workers=1), ranks=2, trainer=lambda: {"logger": CSVLogger("logs", version=0)}
+)
 
 
 @pytest.mark.parametrize("fixture", FIXTURES, ids=lambda path: path.name)
@@ -29,4 +31,6 @@ def test_stored_job_loads_and_resumes(fixture, tmp_path, monkeypatch):
     assert DOUBT not in run.output
     assert (tmp_path / "outputs/note.txt").read_text() == "kept"
     # Not to the bit, since this may be another processor.
-    torch.testing.assert_close([run[key][4]["loss_step"] for key in expected["losses"]], list(expected["losses"].values()), rtol=1e-3, atol=0)
+    torch.testing.assert_close(
+        [run[key][4]["loss_step"] for key in expected["losses"]], list(expected["losses"].values()), rtol=1e-3, atol=0
+    )

@@ -87,7 +87,10 @@ class Session:
         return loaded or start.load_warm_start(ckpt_path, reading, settings)
 
     def on_resumed(self, reasons: list[str]) -> None:
-        reasons = [*reasons, *doubts.about_trainer(self._trainer, self._stored_identity or self._conditions, self._conditions)]
+        reasons = [
+            *reasons,
+            *doubts.about_trainer(self._trainer, self._stored_identity or self._conditions, self._conditions),
+        ]
         if everywhere := dict.fromkeys(reason for each in self._ranks.gather(reasons) for reason in each):
             self._say(f"The resumed run may no longer be bit-identical: {'; '.join(everywhere)}.", is_warning=True)
         if self._stored_identity and (changes := self._provenance.changed_hyperparameters(self._stored_identity)):
