@@ -1,7 +1,7 @@
 """Each script is resumed from every boundary, and must do just what it does undisturbed and without the callback."""
 
 import random
-from collections import deque
+from collections import UserList
 from dataclasses import replace
 
 import lightning.pytorch.callbacks as callbacks
@@ -112,7 +112,7 @@ DATA = {
     ),
     "loaders made before our setup": Script(callbacks=lambda: [kinds.AsksForLength()]),
     "no batching": Script(train=lambda: DataLoader(Samples().features.view(4, 4, 5), None, shuffle=True)),
-    "batches in memory": Script(train=lambda: deque(Samples().features.split(4)), val=None),
+    "batches in memory": Script(train=lambda: UserList(Samples().features.split(4)), val=None),
     "DataLoader subclass": Script(train=lambda: kinds.Doubling(Samples(), 4, shuffle=True, **workers())),
     "stream in workers": Script(train=stream(**workers())),
     "stream in persistent workers": Script(train=stream(**workers(2, True))),

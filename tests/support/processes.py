@@ -53,6 +53,7 @@ class Launch:
         logging.getLogger().handlers.clear()
         warnings.showwarning = lambda message, *_, **__: print("Warning:", message)
         signal.signal(signal.SIGINT, signal.default_int_handler)
+        signal.signal(signal.SIGHUP, signal.SIG_DFL)  # Also under nohup.
         if ranks > 1:
             os.environ.update(
                 MASTER_ADDR="127.0.0.1", MASTER_PORT=str(port), LOCAL_RANK=str(rank), WORLD_SIZE=str(ranks)

@@ -52,7 +52,9 @@ def torchrun(*options):
 
 
 def test_torchrun_restarts_after_a_rank_is_killed(tmp_path, weights):
-    launcher = torchrun(f"--master-port={free_port()}", "--nproc-per-node=2", "--max-restarts=1")
+    # Where a restart reuses the rendezvous store, gloo may dial a dead rank before any callback has run.
+    rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
+    launcher = torchrun(*rendezvous, "--nproc-per-node=2", "--max-restarts=1")
     script = [TRAIN, settings(dirpath="store", devices=2, strategy="ddp")]
     run = Command(*launcher, *script, cwd=tmp_path, FATE="kill", TORCH_DISABLE_SHARE_RDZV_TCP_STORE="1").ok()
     assert (run["start"], run["weights"]) == ([0, 5], weights)
