@@ -47,8 +47,9 @@ servers:
 		"$$(command -v micromamba || command -v mamba || command -v conda)" create --quiet --yes \
 		--prefix $(CURDIR)/.tools/minio --override-channels --channel conda-forge minio-server
 
+# Lightning 2.4's progress bar fails on newer versions of Rich.
 .tools/lightning-%: | .venv/installed
-	$(BIN)/pip install --quiet --no-deps --target $@ lightning==$* pytorch-lightning==$*
+	$(BIN)/pip install --quiet --no-deps --target $@ lightning==$* pytorch-lightning==$* 'rich<14'
 
 .tools/ray: | .venv/installed
 	$(BIN)/pip install --quiet --target $@ 'ray[tune]'

@@ -4,6 +4,7 @@ import io
 import os
 import re
 from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import torch
@@ -57,6 +58,9 @@ class ShardedCheckpointIO(CheckpointIO):
         store = self._open(path, storage_options)
         if os.path.isfile(store.url):
             raise ConfigurationError(f"{store} is a file, and a checkpoint is a folder. Move it, or save elsewhere.")
+        if not urls.scheme_of(store.url):
+            with suppress(OSError):  # The save will report it.
+                os.makedirs(os.path.dirname(store.url), exist_ok=True)  # ModelCheckpoint may put a link there at once.
         self.wait()
         state = flatten(checkpoint, DISPENSABLE)
         if state.needs_code and self._weights_only:

@@ -14,7 +14,7 @@ from rich.table import Table
 from rich.text import Text
 
 from lightning_preempt._durations import format_duration
-from lightning_preempt._log import printable
+from lightning_preempt._log import counted, printable
 
 size = decimal
 
@@ -50,6 +50,8 @@ def status(report: Mapping[str, Any]) -> None:
     click.echo(f"State:        {'finished' if report['finished'] else 'not finished'}")
     click.echo(f"Last commit:  {f'{ago} ago' if (ago := age(report['last_commit_time'])) else 'none'}")
     click.echo(f"Resumes from: step {resume['step']}, if its bytes verify" if resume else "Resumes from: nothing")
+    if report["damaged"]:
+        click.echo(f"Damaged:      {counted(report['damaged'], 'checkpoint')}. `verify` names the files.")
     if share is not None:
         click.echo(f"Useful time:  {'~' * report['is_estimate']}{share:.0%} of the attempts' time")
     if report["attempts"]:

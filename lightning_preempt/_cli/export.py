@@ -3,28 +3,36 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
+from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from safetensors.torch import save_file
 
 from lightning_preempt._errors import ConfigurationError, StoreError
 from lightning_preempt._log import printable
-from lightning_preempt._resume.keys import without_our_keys
+from lightning_preempt._resume.keys import DISPENSABLE, without_our_keys
 from lightning_preempt._resume.model import plain_name
+from lightning_preempt._resume.strategies import has_partitioned_optimizer
 from lightning_preempt._store.store import Store
+from lightning_preempt._tensors.flatten import is_placeholder
 from lightning_preempt._transfer.ranks import Ranks
 from lightning_preempt._transfer.reader import Reading
 from lightning_preempt._transfer.recovery import load
 
 
-def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[int], None]) -> Store:
-    """Returns the folder of the checkpoint that was written."""
+def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[int], None]) -> tuple[Store, list[str]]:
+    """Returns the folder of the checkpoint that was written, and what the file lacks."""
     loaded = load(store, Reading(Ranks(), weights_only, advance=advance))
     state, partial = without_our_keys(loaded.state), out.with_name(f".{out.name}.{os.getpid()}.partial")
+    omissions = _make_ordinary(state) if out.suffix == ".ckpt" and isinstance(state, dict) else []
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
         if out.suffix == ".safetensors":
+            partial.touch()
+            mode = partial.stat().st_mode
             save_file(_weights(state.get("state_dict", state)), partial, metadata={"format": "pt"})
+            partial.chmod(mode)  # Safetensors ignores the umask.
         else:
             with open(partial, "wb") as file:
                 torch.save(state, file)
@@ -34,7 +42,21 @@ def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[in
     finally:
         if partial.exists():
             partial.unlink()
-    return loaded.folder
+    return loaded.folder, omissions
+
+
+def _make_ordinary(state: dict[str, Any]) -> list[str]:
+    texts, omissions = list[str](), []
+    apply_to_collection([state.get(key) for key in DISPENSABLE], str, texts.append)
+    if stand_ins := sorted(set(filter(is_placeholder, texts))):
+        omissions.append(
+            f"The hyperparameters hold {', '.join(stand_ins)}. Pass those objects to load_from_checkpoint, or export "
+            "with --no-weights-only where their classes can be imported."
+        )
+    if has_partitioned_optimizer(state):
+        del state["optimizer_states"]
+        omissions.append("The optimizer's state is left out, because it is split over the ranks by ZeRO.")
+    return omissions
 
 
 def _weights(state_dict: dict[str, object]) -> dict[str, torch.Tensor]:

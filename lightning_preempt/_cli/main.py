@@ -7,11 +7,11 @@ from typing import Any
 import click
 
 from lightning_preempt._cli import display, pruning, timeline
-from lightning_preempt._cli.survey import find_damage, find_jobs, survey
-from lightning_preempt._durations import parse_duration
+from lightning_preempt._cli.survey import find_checkpoints, find_damage, find_jobs, survey
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, PreemptError
 from lightning_preempt._log import counted, printable
-from lightning_preempt._store import names, urls
+from lightning_preempt._store import urls
+from lightning_preempt._store.files import Files
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.store import Store
 
@@ -94,22 +94,15 @@ def status(store: Store, as_json: bool) -> None:
 @_on_store
 def verify(store: Store, as_json: bool) -> None:
     """Read every byte of one checkpoint, or of all below URL, and name each damaged file."""
-    targets: list[tuple[Store, Job | None]]
-    if names.MARKER in (sizes := store.list()):
-        targets, total = [(store, None)], sum(sizes.values())
-    else:
-        histories = [(job, job.history()) for job in find_jobs(store).values()]
-        targets = [(job.folder(name), job) for job, history in histories for name in history.committed]
-        total = sum(sum(history.files[name].values()) for _, history in histories for name in history.committed)
-    results: list[dict[str, Any]] = []
-    with display.progress("Verifying", total) as advance:
-        for folder, job in targets:
+    targets, results = find_checkpoints(store), list[dict[str, Any]]()
+    with display.progress("Verifying", sum(size for _, _, size in targets)) as advance:
+        for folder, job, _ in targets:
             try:
                 results.append({"url": folder.url, "damage": find_damage(folder, job, advance)})
             except CheckpointNotFoundError:
                 continue  # The running job has pruned it.
     if not results:
-        raise CheckpointNotFoundError(f"{store} has no checkpoint yet.")
+        raise CheckpointNotFoundError(f"{store} was pruned while it was being read. Try again.")
     if as_json:
         display.as_json(results)
     else:
@@ -134,7 +127,9 @@ def export(store: Store, out: Path, force: bool, runs_code: bool, as_json: bool)
     from lightning_preempt._cli import export as exporting
 
     with display.progress("Fetching", None) as advance:
-        source = exporting.export(store, out, weights_only=not runs_code, advance=advance)
+        source, omissions = exporting.export(store, out, weights_only=not runs_code, advance=advance)
+    for omission in omissions:
+        click.echo(f"Warning: {printable(omission)}", err=True)
     if as_json:
         display.as_json({"url": source.url, "out": str(out)})
     else:
@@ -151,16 +146,18 @@ def prune(
     store: Store, keep: int | None, older_than: str | None, finished: bool, delete_job: bool, yes: bool, as_json: bool
 ) -> None:
     """Delete checkpoints at or below URL. A job's newest valid one goes only with the whole job."""
-    if delete_job == bool(keep or older_than or finished):
+    seconds = None if older_than is None else pruning.parse_age(older_than)
+    if delete_job == bool(keep or seconds or finished):
         raise ConfigurationError(
             "Say what to delete: --delete-job alone, or any of --keep, --older-than and --finished."
         )
-    seconds = parse_duration(older_than, "--older-than") if older_than else None
-    jobs = [_only_job(store)] if delete_job else find_jobs(store).values()
-    plans = [
-        pruning.plan(survey(job), keep=keep, older_than=seconds, finished=finished, delete_job=delete_job)
-        for job in jobs
-    ]
+    surveys = [survey(job) for job in ([_only_job(store)] if delete_job else pruning.jobs_within(store))]
+    if delete_job:
+        plans = [pruning.delete_job(surveys[0])]
+    elif finished and keep is None:
+        plans = pruning.delete_finished(surveys, seconds)
+    else:
+        plans = [pruning.thin_out(each, keep, seconds) for each in surveys if each.is_finished or not finished]
     doomed: list[dict[str, Any]] = [
         {
             "url": plan.survey.job.folder(name).url,
@@ -170,7 +167,8 @@ def prune(
         for plan in plans
         for name in plan.checkpoints
     ]
-    whole = [plan.survey.job.store.url for plan in plans if plan.is_whole_job]
+    folders = [plan.survey.job.store for plan in plans if plan.is_whole_job]
+    whole: list[dict[str, Any]] = [{"url": folder.url, "synced_bytes": Files(folder).size()} for folder in folders]
     for plan in plans if yes else ():
         plan.carry_out()
     if as_json:
@@ -180,6 +178,8 @@ def prune(
         display.table(
             ["step", "size", "url"], [[row["step"], display.size(row["bytes"]), row["url"]] for row in doomed]
         )
+    if whole:
+        display.table(["synced files", "whole job"], [[display.size(row["synced_bytes"]), row["url"]] for row in whole])
     what = f"{counted(len(doomed), 'checkpoint')} ({display.size(sum(row['bytes'] for row in doomed))})"
     what += f", and with them {counted(len(whole), 'whole job')}" if whole else ""
     click.echo(f"Deleted {what}." if yes else f"Would delete {what}. Pass --yes to do it.")

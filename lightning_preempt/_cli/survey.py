@@ -1,11 +1,17 @@
 """Finds out what a URL holds: jobs, their checkpoints, and whether those are whole. Imports no torch."""
 
 import re
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
+from lightning_preempt._errors import (
+    CheckpointNotFoundError,
+    ConfigurationError,
+    DamagedCheckpointError,
+    IncompatibleCheckpointError,
+)
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.files import Files
 from lightning_preempt._store.job import History, Job
@@ -47,9 +53,9 @@ class Survey:
     history: History
     entries: list[Entry]  # Newest first.
 
-    def candidates(self, fit: int | None = None) -> list[Entry]:
+    def candidates(self, fit: int | None = None, line: int | None = None) -> list[Entry]:
         """In the order in which a resume would try them."""
-        usable = set(self.history.candidates(fit))
+        usable = set(self.history.candidates(fit, line))
         entries = [entry for entry in self.entries if entry.name in usable and entry.state != "damaged"]
         return sorted(entries, key=lambda entry: entry.state == "not finite")
 
@@ -61,9 +67,34 @@ class Survey:
 
 def find_jobs(store: Store) -> dict[str, Job]:
     """By their path below `store`. The empty path is `store` itself."""
-    paths = sorted({match[1] or "" for key in store.list() if (match := _IN_JOB.fullmatch(key))})
-    if not paths:
-        raise CheckpointNotFoundError(f"There is no job at or below {store}. Give a dirpath, or a job's folder in it.")
+    keys = store.list()
+    if jobs := _jobs_among(keys, store):
+        return jobs
+    if names.MARKER in keys:
+        raise ConfigurationError(f"{store} is one checkpoint. Give its job's folder, which holds {names.CHECKPOINTS}.")
+    raise CheckpointNotFoundError(f"There is no job at or below {store}. Give a dirpath, or a job's folder in it.")
+
+
+def find_checkpoints(store: Store) -> list[tuple[Store, Job | None, int]]:
+    """Every committed one at or below `store`, with its job unless it was copied out of that, and its size."""
+    keys, sizes = store.list(), Counter[str]()
+    for key, size in keys.items():
+        sizes[key.rpartition("/")[0]] += size
+    found: list[tuple[Store, Job | None, int]] = []
+    for job in _jobs_among(keys, store).values():
+        history = job.history()
+        found += [(job.folder(name), job, sum(history.files[name].values())) for name in history.committed]
+    for key in sorted(keys):
+        path, _, file = key.rpartition("/")
+        if file == names.MARKER and not _IN_JOB.fullmatch(key):
+            found.append((store / path if path else store, None, sizes[path]))
+    if not found:
+        raise CheckpointNotFoundError(f"There is no committed checkpoint at or below {store}.")
+    return found
+
+
+def _jobs_among(keys: Iterable[str], store: Store) -> dict[str, Job]:
+    paths = sorted({match[1] or "" for key in keys if (match := _IN_JOB.fullmatch(key))})
     return {path: Job(store / path if path else store) for path in paths}
 
 

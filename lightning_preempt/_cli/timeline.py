@@ -33,6 +33,7 @@ def status(survey: Survey, records: Records) -> dict[str, Any]:
         "finished": survey.is_finished,
         "last_commit_time": next((entry.summary["time"] for entry in survey.entries if "time" in entry.summary), None),
         "resumes_from": resume and resume.as_json(),
+        "damaged": sum(entry.state == "damaged" for entry in survey.entries),
         "attempts": rows,
         "useful_share": useful / total if total > 0 else None,
         "is_estimate": any(row["is_estimate"] for row in rows),

@@ -22,9 +22,11 @@ Signature = tuple[int, ...]
 class UserFolder(Root):
     """One of `sync_dirs`. It may be large, so it is walked in the background and not at the boundary."""
 
-    def __init__(self, typed: str, folder: str, not_below: Collection[str]) -> None:
-        super().__init__(f"folder:{typed}", folder)
-        self._not_below = not_below
+    PREFIX = "folder:"
+
+    def __init__(self, typed: str, folder: str, not_below: Collection[str], others: Collection[Root]) -> None:
+        super().__init__(self.PREFIX + typed, folder)
+        self._not_below, self._others = not_below, others
         self._has_warned = False
 
     def files(self) -> list[str]:
@@ -38,12 +40,15 @@ class UserFolder(Root):
             )
         return kept
 
+    def leaves_alone(self, path: str) -> bool:
+        is_ours = ASIDE_SUFFIX in os.path.basename(path) or path.endswith(PARTIAL_SUFFIX)
+        return is_ours or any(root.owns(path) for root in self._others)
+
     def _walk(self, top: str) -> Iterator[tuple[int, str]]:
         for folder, below, files in os.walk(top):
             below[:] = [name for name in below if os.path.join(folder, name) not in self._not_below]
             for path in (os.path.join(folder, name) for name in files):
-                is_ours = ASIDE_SUFFIX in os.path.basename(path) or path.endswith(PARTIAL_SUFFIX)
-                if os.path.isfile(path) and not os.path.islink(path) and not is_ours:
+                if os.path.isfile(path) and not os.path.islink(path) and not self.leaves_alone(path):
                     try:
                         yield os.path.getsize(path), path
                     except FileNotFoundError:
@@ -71,11 +76,11 @@ class _Open:
 
 class Backup:
     def __init__(self, files: Files, roots: Mapping[str, Root], restored: Synced) -> None:
+        """What `restored` holds for none of the roots goes on into every manifest, so that it is never deleted."""
         self._files, self._roots = files, roots
+        self._unclaimed = {key: held for key, held in restored.items() if key not in roots}
         self._versions: dict[str, tuple[Signature | None, SyncedFile]] = {
-            os.path.join(roots[key].folder, name): (None, file)
-            for key, held in restored.items()
-            for name, file in held.items()
+            path: (None, file) for path, file in self._by_path(restored).items()
         }
         self.note_commit(restored)
 
@@ -84,7 +89,7 @@ class Backup:
         now = {key: self._open_changed(root) for key, root in self._roots.items() if not isinstance(root, UserFolder)}
 
         def upload(attempt: Attempt) -> Synced:
-            synced: Synced = {}
+            synced = dict(self._unclaimed)
             for key, root in self._roots.items():
                 opened = now[key] if key in now else dict.fromkeys(root.files())
                 versions = {path: self._version(attempt, root, path, file, key in now) for path, file in opened.items()}
@@ -95,9 +100,16 @@ class Backup:
 
     def note_commit(self, synced: Synced) -> None:
         """Chunks that the newest manifest does not name may be deleted at any time."""
-        kept = {os.path.join(self._roots[key].folder, name) for key, held in synced.items() for name in held}
+        kept = self._by_path(synced)
         self._versions = {path: version for path, version in self._versions.items() if path in kept}
         self._files.rely_on(file for held in synced.values() for file in held.values())
+
+    def _by_path(self, synced: Synced) -> dict[str, SyncedFile]:
+        return {
+            os.path.join(root.folder, name): file
+            for key, root in self._roots.items()
+            for name, file in synced.get(key, {}).items()
+        }
 
     def _open_changed(self, root: Root) -> dict[str, _Open | None]:
         return {path: self._open_if_changed(root, path) for path in root.files()}

@@ -2,16 +2,16 @@
 
 import itertools
 import os
-from collections.abc import Mapping
-from functools import partial
+import shutil
+from collections.abc import Callable, Mapping, Set
 from typing import Any
 
 from lightning_preempt._errors import DamagedCheckpointError, StoreError
 from lightning_preempt._fit.backup import ASIDE_SUFFIX, Backup, UserFolder
 from lightning_preempt._fit.settings import Settings
-from lightning_preempt._log import log, printable
+from lightning_preempt._log import counted, log, printable
 from lightning_preempt._resume.patches import Patches
-from lightning_preempt._resume.run_files import Root, TensorBoardHistory, find_roots
+from lightning_preempt._resume.run_files import BestModels, Root, TensorBoardHistory, find_roots
 from lightning_preempt._store.files import Files, is_same
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import Synced, SyncedFile
@@ -22,17 +22,19 @@ from lightning_preempt._transfer.reader import Loaded
 class RunFolder:
     def __init__(self, trainer: Any, settings: Settings, job: Job, patches: Patches) -> None:
         self._job, self._files = job, Files(job.store)
-        self._roots = dict(find_roots(trainer, patches) if settings.sync_artifacts else {})
-        taken = {settings.dirpath, settings.job_url, *(root.folder for root in self._roots.values())}
-        for typed, folder in settings.sync_dirs.items():
-            root = UserFolder(typed, folder, not_below=taken)
-            self._roots[root.key] = root
+        artifacts = find_roots(trainer, patches) if settings.sync_artifacts else {}
+        folders = [
+            UserFolder(typed, folder, not_below={settings.dirpath, settings.job_url}, others=artifacts.values())
+            for typed, folder in settings.sync_dirs.items()
+        ]
+        # The folders come first, so that a stale copy in one never replaces a logger's own.
+        self._roots = {**{folder.key: folder for folder in folders}, **artifacts}
         self._restored: Synced = {}
         self.event_files: list[str] = []  # This attempt's, for its record.
 
     def restore(self, loaded: Loaded | None, ranks: Ranks) -> None:
         """Every rank must call this."""
-        synced = loaded.manifest.synced if loaded else {}
+        synced = self._follow_moves(loaded.manifest.synced) if loaded else {}
         ranks.on_first(lambda: self._restore(synced))
         for key in synced.keys() & self._roots.keys():
             assert loaded is not None
@@ -41,7 +43,28 @@ class RunFolder:
     def backup(self) -> Backup:
         return Backup(self._files, self._roots, self._restored)
 
+    def _follow_moves(self, synced: Synced) -> Synced:
+        """A scratch folder's path often changes with each attempt, all but its last part."""
+
+        def folders_named(name: str, keys: Set[str]) -> list[str]:
+            paths = {key: key.removeprefix(UserFolder.PREFIX) for key in keys if key.startswith(UserFolder.PREFIX)}
+            return [key for key, path in paths.items() if os.path.basename(path) == name]
+
+        synced = dict(synced)
+        for name in {os.path.basename(root.folder) for root in self._roots.values()}:
+            old = folders_named(name, synced.keys() - self._roots.keys())
+            new = folders_named(name, self._roots.keys() - synced.keys())
+            if len(old) == len(new) == 1:
+                synced[new[0]] = synced.pop(old[0])
+        return synced
+
     def _restore(self, synced: Synced) -> None:
+        self._restored = {key: held for key, held in synced.items() if held and key not in self._roots}
+        for key, held in self._restored.items():
+            log.warning(
+                f"Not restoring {counted(len(held), 'file')} of {printable(key)}, which this attempt does not sync. "
+                "They stay in the store for one that does."
+            )
         boards = [root for root in self._roots.values() if isinstance(root, TensorBoardHistory)]
         self.event_files = [os.path.basename(path) for board in boards if (path := board.newest_file())]
         for key, root in self._roots.items():
@@ -62,11 +85,11 @@ class RunFolder:
         if os.path.commonpath([top, os.path.realpath(os.path.dirname(path))]) != top:
             log.warning(printable(f"Not restoring {path}: a link leads out of {root.folder}."))
             return False
+        if isinstance(root, UserFolder) and root.leaves_alone(path):
+            return False
         try:
             if not is_same(file, path):
-                self._files.fetch(
-                    file, path, partial(_set_aside, path) if isinstance(root, UserFolder) else lambda: None
-                )
+                self._files.fetch(file, path, _INSTALLERS.get(type(root), os.replace))
         except DamagedCheckpointError as error:
             log.warning(f"Cannot restore {printable(path)}: {error}. Training goes on without it.")
             return False
@@ -77,9 +100,30 @@ class RunFolder:
         return True
 
 
-def _set_aside(path: str) -> None:
+def _install_user_file(fetched: str, path: str) -> None:
     """The local file may hold something that was never stored."""
+    spare = (f"{path}{ASIDE_SUFFIX}{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+    aside = next(name for name in spare if not os.path.lexists(name))
+    if os.path.isfile(path) and not os.path.islink(path) and os.stat(path).st_nlink == 1 and os.access(path, os.W_OK):
+        # In place, because the script may have it open already, as it does a log.
+        _set_aside(path, aside, shutil.copy2)
+        shutil.copyfile(fetched, path)
+    else:
+        _set_aside(path, aside, os.rename)
+        os.replace(fetched, path)
+
+
+def _install_model(fetched: str, path: str) -> None:
+    """The local file is from lost steps, or another run's. Only the first and the latest stay, since they are large."""
+    first = path + ASIDE_SUFFIX
+    _set_aside(path, f"{first}-2" if os.path.lexists(first) else first, os.replace)
+    os.replace(fetched, path)
+
+
+def _set_aside(path: str, aside: str, move: Callable[[str, str], object]) -> None:
     if os.path.lexists(path):
-        spare = (f"{path}{ASIDE_SUFFIX}{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
-        os.rename(path, aside := next(name for name in spare if not os.path.lexists(name)))
+        move(path, aside)
         log.warning(printable(f"{path} differs from the checkpoint's copy, and has been moved to {aside}."))
+
+
+_INSTALLERS: dict[type, Callable[[str, str], None]] = {UserFolder: _install_user_file, BestModels: _install_model}

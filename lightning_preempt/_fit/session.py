@@ -159,6 +159,7 @@ class Session:
         self._alerts.signals.reclaim()
         record = {
             "step": step,
+            "name": self.settings.name,
             "from_summary": self._resumed_summary,
             "restoring_seconds": time.monotonic() - self._began,
             "event_files": self._run_folder.event_files,

@@ -45,6 +45,26 @@ def forget_restart(trainer: Any) -> None:
         finetuning._restarting = False
 
 
+def show_position(trainer: Any) -> None:
+    """Before Lightning 2.6, the Rich bar only counts up from where it stands."""
+    done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+    for bar in _callbacks(trainer, "RichProgressBar"):
+        if bar.is_enabled and bar.progress is not None and bar.train_progress_bar_id is not None:
+            bar.progress.update(bar.train_progress_bar_id, completed=int(done - done % bar.refresh_rate))
+
+
+def schedules_too_short(trainer: Any) -> list[str]:
+    """OneCycleLR raises when it is stepped past its end, and smaller batches make more steps."""
+    return [
+        f"{type(config.scheduler).__name__} keeps its length of {length} steps and fails after those, so set "
+        "max_steps to that or raise accumulate_grad_batches"
+        for config in trainer.lr_scheduler_configs
+        if config.interval == "step"
+        and (length := getattr(config.scheduler, "total_steps", None))
+        and length < trainer.estimated_stepping_batches
+    ]
+
+
 def is_out_of_time(trainer: Any) -> bool:
     remaining = [timer.time_remaining() for timer in _callbacks(trainer, "Timer")]
     return any(seconds is not None and seconds <= 0 for seconds in remaining)

@@ -18,8 +18,9 @@ import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_preempt._log import counted
-from lightning_preempt._resume import model, quirks
+from lightning_preempt._resume import model, quirks, strategies
 from lightning_preempt._resume.data import Data
+from lightning_preempt._resume.generators import reseed
 from lightning_preempt._resume.keys import KEY, OUTPUTS_KEY, without_our_keys
 from lightning_preempt._resume.snapshot import Boundary, Snapshots
 from lightning_preempt._transfer.ranks import Ranks
@@ -69,16 +70,25 @@ class Restoration:
         trainer, saved_data = self._trainer, self.progress["data"]
         quirks.suspend_max_steps(trainer, False)
         self._reload()
-        changes = []
+        changes, (share, replicas) = [], strategies.data_parallel_place(trainer)
+        is_resized = (self._saved["ranks"], self._saved["replicas"]) != (ranks.size, replicas)
         if with_data:
             changes = max(ranks.gather(self._data.changes(saved_data)), key=len)
             if self._saved["ranks"] != ranks.size:
                 changes.insert(0, f"the job had {counted(self._saved['ranks'], 'rank')} and has {ranks.size}")
+            elif is_resized and not changes:
+                changes.append(f"the number of data-parallel ranks was {self._saved['replicas']} and is {replicas}")
         doubts = self._resume_changed(changes) if changes else self._data.resume(saved_data) if with_data else []
         same_place = not changes or self.boundary is not Boundary.BATCH
         if same_place:
             model.restore_outputs(trainer.lightning_module, self._outputs)
         doubts += self._snapshots.restore(self._saved, self.progress, same_place=same_place)
+        if is_resized:
+            # Each rank has loaded an old one's state. Those that see the same data must draw alike, and no others.
+            reseed(f"{ranks.gather(torch.initial_seed())[0]} {trainer.global_step} {share}")
+        if changes:
+            doubts += quirks.schedules_too_short(trainer)
+        quirks.show_position(trainer)
         trainer.should_stop |= self._saved["should_stop"]
         return doubts
 

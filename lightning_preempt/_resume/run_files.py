@@ -26,6 +26,10 @@ class Root:
         """Called at a boundary. Absolute paths."""
         raise NotImplementedError
 
+    def owns(self, path: str) -> bool:
+        """Then a folder in `sync_dirs` leaves that file alone. Any thread may ask."""
+        return False
+
     def restored(self, paths: Collection[str]) -> None:
         pass
 
@@ -48,6 +52,9 @@ class BestModels(Root):
             if path.is_relative_to(self.folder):
                 yield from (str(file) for file in (path, *path.rglob("*")) if file.is_file())
 
+    def owns(self, path: str) -> bool:
+        return any(path == written or path.startswith(written + os.sep) for written in tuple(self._written))
+
     def restored(self, paths: Collection[str]) -> None:
         self._written.update(paths)
 
@@ -55,12 +62,12 @@ class BestModels(Root):
         move_top_k(checkpoint, self._callback)
 
     def _note_write(self, save: Callable[[Any, str], None], trainer: Any, filepath: str) -> None:
+        self._written.add(filepath)
         self.writes += 1
         try:
             save(trainer, filepath)
         finally:
             self.writes += 1
-        self._written.add(filepath)
 
 
 class CsvHistory(Root):
@@ -68,11 +75,14 @@ class CsvHistory(Root):
 
     def __init__(self, number: int, logger: Any) -> None:
         super().__init__(f"csv:{number}", logger.log_dir)
-        self._logger = logger
+        self._logger, self._path = logger, os.path.join(self.folder, "metrics.csv")
 
     def files(self) -> list[str]:
         self._logger.save()
-        return [path] if os.path.isfile(path := os.path.abspath(self._logger.experiment.metrics_file_path)) else []
+        return [self._path] if os.path.isfile(self._path) else []
+
+    def owns(self, path: str) -> bool:
+        return path == self._path
 
     def restored(self, paths: Collection[str]) -> None:
         for path in paths:
@@ -90,6 +100,9 @@ class TensorBoardHistory(Root):
     def files(self) -> list[str]:
         self._logger.experiment.flush()
         return [str(path) for path in Path(self.folder).rglob("*tfevents*")]
+
+    def owns(self, path: str) -> bool:
+        return "tfevents" in os.path.basename(path) and Path(path).is_relative_to(self.folder)
 
     def newest_file(self) -> str | None:
         return max(self.files(), key=os.path.getmtime, default=None)

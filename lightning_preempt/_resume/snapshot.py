@@ -10,7 +10,7 @@ import torch
 from lightning_preempt._resume import metrics, model, quirks, strategies
 from lightning_preempt._resume.data import Data
 from lightning_preempt._resume.ddp import Buckets
-from lightning_preempt._resume.generators import Generators, capture_device, reseed, restore_device
+from lightning_preempt._resume.generators import Generators, capture_device, restore_device
 from lightning_preempt._resume.keys import KEY, OUTPUTS_KEY
 
 
@@ -32,6 +32,7 @@ class Snapshots:
         self._cut_short: dict[str, Any] | None = None
         self._starts: dict[str, Any] = {}
         self._constant_lists: set[str] = set()
+        self._configured_accumulation = trainer.accumulate_grad_batches  # Callbacks may change it as they go.
 
     def note_start(self, of: str, saved: Mapping[str, Any] | None) -> None:
         """Before the hooks at the start of the "training" or an "epoch". Repeated hooks draw what they drew before."""
@@ -65,6 +66,8 @@ class Snapshots:
             # A Timer stops the rerun by itself, unless `max_time` has been raised.
             "should_stop": trainer.should_stop and not quirks.is_out_of_time(trainer),
             "ranks": trainer.world_size,
+            "replicas": strategies.data_parallel_place(trainer)[1],
+            "configured_accumulation": self._configured_accumulation,
         }
         with strategies.saving_plainly(trainer):
             checkpoint: dict[str, Any] = trainer._checkpoint_connector.dump_checkpoint(False)
@@ -83,13 +86,13 @@ class Snapshots:
         trainer = self._trainer
         doubts = self._buckets.restore(saved["ddp"])
         model.restore(trainer.lightning_module, saved["model"])
-        trainer.accumulate_grad_batches = progress["accumulate_grad_batches"]
+        if (before := saved["configured_accumulation"]) == self._configured_accumulation:
+            trainer.accumulate_grad_batches = progress["accumulate_grad_batches"]
+        else:
+            doubts.append(f"accumulate_grad_batches was {before} and is {self._configured_accumulation}")
         self._layout_before_epoch = progress["layout_before_epoch"]
         doubts += metrics.restore(trainer, progress["metrics"], running_sums=same_place)
         self._restore_generators(progress)
-        if saved["ranks"] != trainer.world_size:
-            # A new rank has loaded the state of an old one, and must not draw the same numbers.
-            reseed(f"{torch.initial_seed()} {trainer.global_step} {strategies.data_parallel_rank(trainer)}")
         return doubts
 
     def _progress(self, boundary: Boundary) -> dict[str, Any]:

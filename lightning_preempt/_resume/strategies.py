@@ -34,9 +34,10 @@ def collective_timeout(trainer: Any) -> timedelta | None:
     return getattr(trainer.strategy, "_timeout", None)
 
 
-def data_parallel_rank(trainer: Any) -> int:
-    """Ranks that see the same data must draw the same numbers."""
-    return int((getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}).get("rank", 0))
+def data_parallel_place(trainer: Any) -> tuple[int, int]:
+    """Which share of the data this rank sees, and of how many."""
+    sampler = getattr(trainer.strategy, "distributed_sampler_kwargs", None) or {}
+    return int(sampler.get("rank", 0)), int(sampler.get("num_replicas", 1))
 
 
 def reshard(trainer: Any) -> None:
@@ -72,9 +73,8 @@ def load_plainly(trainer: Any, patches: Patches) -> None:
     strategy, base = trainer.strategy, lightning_module(trainer, "strategies").Strategy
 
     def load_optimizers(theirs: Callable[[Any], None], checkpoint: Mapping[str, Any]) -> None:
-        pairs = list(zip(strategy.optimizers, checkpoint["optimizer_states"], strict=False))
-        if any("partition" in state for _, state in pairs):
-            for optimizer, state in pairs:
+        if has_partitioned_optimizer(checkpoint):
+            for optimizer, state in zip(strategy.optimizers, checkpoint["optimizer_states"], strict=False):
                 _load_optimizer(optimizer, state)
         elif _is_model_parallel(trainer):
             base.load_optimizer_state_dict(strategy, checkpoint)
@@ -88,9 +88,13 @@ def load_plainly(trainer: Any, patches: Patches) -> None:
         )
 
 
+def has_partitioned_optimizer(checkpoint: Mapping[str, Any]) -> bool:
+    return any("partition" in state for state in checkpoint.get("optimizer_states", ()))
+
+
 def check_resizable(checkpoint: Mapping[str, Any], ranks: int) -> None:
     before = checkpoint[KEY]["ranks"]
-    if before != ranks and any("partition" in state for state in checkpoint["optimizer_states"]):
+    if before != ranks and has_partitioned_optimizer(checkpoint):
         raise IncompatibleCheckpointError(
             f"The checkpoint holds a ZeroRedundancyOptimizer that is split over {before} ranks, and cannot be resumed "
             f"on {ranks}. Run it on {before} again."

@@ -4,6 +4,7 @@ import os
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 from lightning_preempt._store.threads import with_timeout
@@ -91,6 +92,8 @@ class Folder(Backend):
         sizes = {}
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
             for entry in entries:
+                if entry.is_symlink() and Path(path).resolve().is_relative_to(os.path.realpath(entry.path)):
+                    continue  # A loop.
                 if entry.is_dir():
                     sizes.update({f"{entry.name}/{name}": size for name, size in self._walk(entry.path).items()})
                 else:

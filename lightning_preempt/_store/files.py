@@ -44,8 +44,8 @@ class Files:
                     return data
         raise DamagedCheckpointError(f"{names.FILES}/{chunk} is missing or does not match its checksum")
 
-    def fetch(self, file: SyncedFile, path: str, make_room: Callable[[], None]) -> None:
-        """`path` is replaced, after `make_room`, only once all of the file has arrived."""
+    def fetch(self, file: SyncedFile, path: str, install: Callable[[str, str], None]) -> None:
+        """Only once all of the file has arrived is `install` called, to put it from beside `path` in its place."""
         os.makedirs(os.path.dirname(path), exist_ok=True)
         partial = os.path.join(os.path.dirname(path), f".{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
         try:
@@ -53,11 +53,13 @@ class Files:
                 for start in range(0, len(file.chunks), PARALLEL_REQUESTS):
                     chunks = file.chunks[start : start + PARALLEL_REQUESTS]
                     out.writelines(in_parallel(self.read_chunk, chunks, PARALLEL_REQUESTS))
-            make_room()
-            os.replace(partial, path)
+            install(partial, path)
         finally:
             with suppress(FileNotFoundError):
                 os.remove(partial)
+
+    def size(self) -> int:
+        return sum(self._store.list().values())
 
     def collect_garbage(self, needed: Iterable[str], attempt: Attempt | None = None) -> None:
         """Leaves the chunks of attempts later than `attempt`, whose manifests may be yet to come."""

@@ -38,9 +38,9 @@ class History:
     def line(self) -> int:
         return max((attempt.line for attempt in self.attempts), default=1)
 
-    def candidates(self, fit: int | None = None) -> list[CheckpointName]:
+    def candidates(self, fit: int | None = None, line: int | None = None) -> list[CheckpointName]:
         """What a resume may use, newest first."""
-        line = self.line
+        line = line or self.line
         return [name for name in self.committed if name.attempt.line == line and fit in (None, name.fit)]
 
     def next_attempt(self, *, new_line: bool = False) -> Attempt:
@@ -58,6 +58,8 @@ class _Facts(NamedTuple):
 
 
 Records = dict[Attempt, tuple[dict[str, Any], dict[str, Any]]]  # How each began and ended, as far as is known.
+_START_NUMBERS = ("step", "time", "ranks", "restoring_seconds")
+_END_NUMBERS = ("step", "seconds", "saving_seconds")
 
 
 class Job:
@@ -90,14 +92,18 @@ class Job:
     def records(self) -> Records:
         folder = self.store / names.ATTEMPTS
 
-        def read(key: str) -> dict[str, Any]:
-            with suppress(MissingObjectError, ValueError):  # A kill may have torn it.
-                return dict(json.loads(folder.get(key)))
+        def read(key: str, numbers: Collection[str]) -> dict[str, Any]:
+            with suppress(MissingObjectError, ValueError):  # A kill may have torn it, and it has no checksum.
+                record = json.loads(folder.get(key))
+                if isinstance(record, dict) and all(isinstance(record.get(name), int | float) for name in numbers):
+                    return record
             return {}
 
+        def read_both(attempt: Attempt) -> tuple[dict[str, Any], dict[str, Any]]:
+            return read(f"{attempt}.json", _START_NUMBERS), read(f"{attempt}-end.json", _END_NUMBERS)
+
         attempts = self.recorded_attempts()
-        found = in_parallel(lambda each: (read(f"{each}.json"), read(f"{each}-end.json")), attempts, PARALLEL_REQUESTS)
-        return dict(zip(attempts, found, strict=True))
+        return dict(zip(attempts, in_parallel(read_both, attempts, PARALLEL_REQUESTS), strict=True))
 
     def note_manifest(self, name: CheckpointName, manifest: Manifest) -> None:
         self._facts[name] = _Facts(manifest.is_finite, manifest.chunks)

@@ -229,6 +229,10 @@ def placeholder(kind: str) -> str:
     return f"<{kind}, not loaded>"
 
 
+def is_placeholder(text: str) -> bool:
+    return text == placeholder(text[1:].rpartition(",")[0])
+
+
 def _loads_safely(pickled: io.BytesIO) -> bool:
     pickled.seek(0)
     try:

@@ -69,6 +69,18 @@ def test_each_version_is_uploaded_once_and_goes_with_its_last_checkpoint(tmp_pat
     assert len(os.listdir(tmp_path / JOB / "_files")) <= len(["top 1", "top 2", "last", "metrics.csv"])
 
 
+def test_restore_keeps_another_runs_model_and_bounds_what_it_sets_aside(tmp_path):
+    folder = tmp_path / "models"
+    script = Script(callbacks=lambda: [ModelCheckpoint(folder, "best")], trainer={"enable_checkpointing": True})
+    script.launch(tmp_path / "store", kill_at(6)).killed()
+    stored = (folder / "best.ckpt").read_bytes()
+    for text in ("first", "second", "third"):
+        (folder / "best.ckpt").write_text(text)
+        assert "has been moved to" in script.launch(tmp_path / "store", kill_at(6)).killed().output
+    assert (folder / "best.ckpt").read_bytes() == stored
+    assert [path.read_text() for path in sorted(folder.glob("*before-resume*"))] == ["first", "third"]
+
+
 def test_sync_artifacts_off(tmp_path):
     train_then_test(tmp_path, tmp_path / "disk", sync_artifacts=False).ok()
     assert not (tmp_path / JOB / "_files").exists()
@@ -154,6 +166,46 @@ def test_restore_destroys_no_local_file(outputs):
     assert tree(outputs) == {"log.txt": "stored", "log.txt.before-resume": "newer", "mine": "mine", "deep/a b.txt": ""}
 
 
+def test_log_that_is_open_during_the_restore_goes_on(outputs):
+    shutil.rmtree(outputs)
+    outputs.mkdir()
+    with open(outputs / "log.txt", "a", buffering=1) as log:
+        Script().launch("store", At(6, lambda _: print(", then more", file=log)), sync_dirs="outputs").ok()
+    assert (outputs / "log.txt").read_text() == "stored, then more\n"
+
+
+def test_folder_comes_back_at_another_path(outputs, tmp_path):
+    Script().launch("store", sync_dirs=tmp_path / "scratch/outputs").ok()
+    assert tree(tmp_path / "scratch/outputs") == {"log.txt": "stored", "deep/a b.txt": ""}
+
+
+def test_folder_that_one_attempt_does_not_sync_stays_stored(outputs):
+    shutil.rmtree(outputs)
+    run = Script().launch("store", kill_at(10), sync_dirs="other", keep_last=1).killed()
+    assert "Not restoring 2 files of folder:outputs" in run.output
+    assert Script().launch("store", sync_dirs="outputs").ok()["start"] == 9
+    assert tree(outputs) == {"log.txt": "stored", "deep/a b.txt": ""}
+
+
+def test_loggers_within_a_named_folder(tmp_path):
+    def script(disk):
+        def settings():
+            loggers = [kind(disk, version=CSVLogger(disk).version) for kind in (CSVLogger, TensorBoardLogger)]
+            return {"logger": loggers, "log_every_n_steps": 1, "enable_checkpointing": True}
+
+        return Script(trainer=settings)
+
+    store, disk = tmp_path / "store", tmp_path / "disk"
+    script(tmp_path / "calm").launch().ok()
+    sample = At(1, lambda trainer: Path(trainer.log_dir, "sample.png").write_text("picture"))
+    script(disk).launch(store, sample, kill_at(6), sync_dirs=disk).killed()
+    script(disk).launch(store, kill_at(10), sync_dirs=disk).killed()
+    shutil.rmtree(disk)
+    assert script(disk).launch(store, sync_dirs=disk).ok()["start"] == 9
+    assert history(disk / "lightning_logs/version_0") == history(tmp_path / "calm/lightning_logs/version_0")
+    assert (disk / "lightning_logs/version_0/sample.png").read_text() == "picture"
+
+
 def test_restore_follows_no_link_out_of_the_folder(outputs, tmp_path):
     shutil.rmtree(outputs / "deep")
     (elsewhere := tmp_path / "elsewhere").mkdir()
@@ -200,6 +252,17 @@ def test_plugin_under_model_checkpoint(kind, open_place, monkeypatch):
     assert launch(4)["start"] == 12
     names = ["epoch=0", "epoch=1", "epoch=2", "epoch=3", "last", "last-v1"]
     assert [steps(place.url, f"{name}.ckpt", place.options) for name in names] == [[], [], [12], [16], [16], []]
+
+
+def test_plugin_with_last_as_a_link(tmp_path):
+    def script(epochs):
+        return Script(
+            callbacks=lambda: [ModelCheckpoint(tmp_path / "new", save_last="link")],
+            trainer=lambda: {"plugins": [ShardedCheckpointIO()], "enable_checkpointing": True, "max_epochs": epochs},
+        )
+
+    script(2).launch().ok()
+    assert script(3).launch(ckpt_path="last").ok()["start"] == 8
 
 
 def test_last_is_not_a_save_that_never_finished(tmp_path):

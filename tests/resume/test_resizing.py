@@ -4,14 +4,16 @@ import collections
 import os
 import shutil
 import signal
+from dataclasses import replace
 
 import pytest
 import torch
 from torch.utils.data import DataLoader, WeightedRandomSampler
 
+from tests.resume.kinds import OneCycle
 from tests.support.processes import note
 from tests.support.sweep import DOUBT, assert_continues
-from tests.support.training import At, Model, Samples, Script, digest, kill_at
+from tests.support.training import At, Model, Samples, Script, digest, kill_at, loader
 
 SIZE = 61
 
@@ -95,6 +97,17 @@ def test_resize_after_an_epochs_last_batch(tmp_path):
     run = script(1).launch(tmp_path).ok()
     assert [key for key, _ in run.events()[:3]] == ["start", "validation 15", "epoch 0"]
     assert (trained(run, 1, 0), sorted(trained(run, 1, 1))) == ([], list(range(SIZE)))
+
+
+def test_accumulation_that_offsets_fewer_ranks_is_honoured(tmp_path):
+    two = Script(OneCycle, lambda: loader(32), ranks=2)
+    two.launch(tmp_path, kill_at(4)).killed()
+    too_short = replace(two, ranks=1).launch(tmp_path, kill_at(4)).killed()
+    assert "OneCycleLR keeps its length of 12 steps" in too_short.output
+    run = replace(two, ranks=1, trainer={"accumulate_grad_batches": 2}).launch(tmp_path).ok()
+    assert "accumulate_grad_batches was 1 and is 2" in run.output
+    assert "OneCycleLR" not in run.output
+    assert (run["start"], run["result"][0]) == (3, 12)
 
 
 def test_position_that_cannot_be_mapped_is_said(tmp_path):

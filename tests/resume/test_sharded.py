@@ -17,7 +17,7 @@ from tests.resume.kinds import Ema
 from tests.support.damage import folders, note_reads
 from tests.support.processes import Launch, note
 from tests.support.sweep import assert_continues, assert_exact_everywhere
-from tests.support.training import JOB, Model, Script, digest, kill_at, loader
+from tests.support.training import JOB, At, Model, Script, digest, kill_at, loader
 
 
 class Parallel(Model):
@@ -93,6 +93,14 @@ def test_another_mesh_gets_the_same_bits(tmp_path, before, after, monkeypatch):
             parts = {name for key, name in run.events(rank) if key == "read"} & stored
             assert parts
             assert all(name.startswith(f"rank{rank // 2}") for name in parts)
+
+
+def test_tensor_parallel_ranks_draw_alike_after_a_change_of_mesh(tmp_path):
+    Script(lambda: Parallel(100), lambda: loader(48)).launch(tmp_path, kill_at(3)).killed()
+    script(2, 1, width=100).launch(tmp_path, kill_at(5)).killed()
+    draw = At(5, lambda _: note("draw", torch.rand(()).item()), rank=None)
+    run = script(1, 2, width=100).launch(tmp_path, draw).ok()
+    assert (run["start"], run["draw"]) == (4, dict(run.events(1))["draw"])
 
 
 def test_each_rank_stores_only_its_own_part(tmp_path):

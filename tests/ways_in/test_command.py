@@ -5,13 +5,16 @@ import os
 import shutil
 import signal
 import time
+from fractions import Fraction
 
 import fsspec
 import pytest
+import torch
 from click.testing import CliRunner
 from safetensors.torch import load_file
 
 from lightning_preempt._cli.main import main
+from tests.resume.test_sharded import Zero
 from tests.support.commands import Command
 from tests.support.damage import contents, flip, folders, truncate
 from tests.support.training import JOB, At, Model, Script, digest, kill_at, steps
@@ -69,6 +72,22 @@ def test_status(root):
     assert "~" not in shown
 
 
+def test_status_tells_of_damage_and_bears_odd_records(root):
+    for folder in folders(root):
+        flip(folder / "manifest.json")
+    for path, text in zip(sorted((root / JOB / "_attempts").iterdir()), ["[1]", '{"step": 1}'], strict=False):
+        path.write_text(text)
+    assert "Damaged:      3 checkpoints" in run("status", root / JOB)
+
+
+def test_copied_checkpoints_are_told_from_jobs(root, tmp_path):
+    copy = shutil.copytree(folders(root)[0], tmp_path / "copies/best")
+    assert [result["url"] for result in run("verify", copy.parent, "--json")] == [str(copy)]
+    assert "is one checkpoint" in run("ls", copy, code=2)
+    (copy / "COMMITTED").unlink()
+    assert "no committed checkpoint" in run("verify", copy, code=4)
+
+
 def test_verify_names_each_damaged_file(root):
     assert run("verify", root).count("ok  ") == 6
     newest, middle, _ = folders(root)
@@ -88,6 +107,21 @@ def test_export_opens_without_our_package(root, stored, tmp_path):
     (model := Model()).load_state_dict(load_file(tmp_path / "weights.safetensors"))
     assert digest(model.state_dict()) == stored[1]
     assert "--force" in run("export", root / JOB, tmp_path / "weights.safetensors", code=2)
+    assert (tmp_path / "weights.safetensors").stat().st_mode == (tmp_path / "new/model.ckpt").stat().st_mode
+
+
+def test_export_says_what_the_file_lacks(tmp_path):
+    class Configured(Zero):
+        def __init__(self, share=Fraction(1, 3)):
+            super().__init__()
+            self.save_hyperparameters()
+
+    Script(Configured, ranks=2).launch(tmp_path).ok()
+    said = run("export", tmp_path / JOB, tmp_path / "model.ckpt")
+    assert "fractions.Fraction" in said
+    assert "ZeRO" in said
+    assert "optimizer_states" not in torch.load(tmp_path / "model.ckpt")
+    assert "Fraction" not in run("export", tmp_path / JOB, tmp_path / "whole.ckpt", "--no-weights-only")
 
 
 def test_prune_shows_before_it_deletes(root):
@@ -105,6 +139,28 @@ def test_prune_by_age_spares_the_newest_valid_checkpoint(root, monkeypatch):
     monkeypatch.setattr(time, "time", lambda: now + 2 * 86400)
     run("prune", root, "--older-than", "1 day", "--yes")
     assert (steps(root), steps(root, "done/a")) == ([8], [12])
+
+
+def test_prune_spares_a_checkpoint_while_a_fresh_line_has_none(root):
+    Script().launch(root, kill_at(1), auto_resume=False, every_n_train_steps=5).killed()
+    run("prune", root / JOB, "--older-than", "1ms", "--yes")
+    assert [each["step"] for each in run("ls", root / JOB, "--json")["checkpoints"]] == [10]
+
+
+def test_prune_keeps_a_finished_stage_of_an_unfinished_job(root):
+    Script().launch(root, kill_at(3), job_id="done", name="b").killed()
+    assert run("prune", root, "--finished", "--json")["jobs"] == []
+    assert run("prune", root / "done/a", "--finished", "--json")["jobs"] == [
+        {"url": str(root / "done/a"), "synced_bytes": 0}
+    ]
+
+
+def test_prune_follows_no_link(root, tmp_path):
+    (mine := tmp_path / "mine").mkdir()
+    (mine / "baseline").symlink_to(root / "done/a")
+    (mine / "loop").symlink_to(mine)
+    run("prune", mine, "--finished", "--yes")
+    assert [(job["job"], job["checkpoints"]) for job in run("ls", mine, "--json")["jobs"]] == [("baseline", 3)]
 
 
 def test_prune_whole_jobs(root):
@@ -126,6 +182,7 @@ def test_prune_whole_jobs(root):
         (["prune", "."], 2, "Say what to delete"),
         (["prune", ".", "--delete-job", "--yes"], 2, "is not a job"),
         (["prune", ".", "--older-than", "soon"], 2, "length of time"),
+        *[(["prune", ".", "--finished", "--older-than", age], 2, "needs a clear unit") for age in ("", "30", "1M")],
         (["export", JOB, "model.bin"], 2, ".ckpt or .safetensors"),
         (["export", "absent", "model.ckpt"], 4, "no committed checkpoint"),
     ],
