@@ -16,6 +16,7 @@ from benchmarks import charts, fits, transfers  # isort: skip
 RESULTS = Path(__file__).with_name("results.json")
 BENCHMARKS = {
     "disk": transfers.disk,
+    "stall": transfers.stall,
     "azurite": partial(transfers.behind_link, "azure"),
     "minio": partial(transfers.behind_link, "s3"),
     "memory-disk": partial(transfers.memory, "disk"),

@@ -3,6 +3,7 @@
 import shutil
 import statistics
 import tempfile
+import time
 from collections import defaultdict
 from pathlib import Path
 
@@ -10,7 +11,8 @@ import torch
 
 from benchmarks.arms import ARMS, COPY, OURS, change, flush, gpt2, size, small_gpt2
 from benchmarks.tools import MIB, bucket, peak_memory, resident, timed
-from lightning_preempt import ShardedCheckpointIO, load_checkpoint
+from lightning_preempt import ShardedCheckpointIO, checkpoint_io, load_checkpoint
+from lightning_preempt._tensors.staging import StagingBuffer
 
 
 def compare(state, root, rounds, slow=(), names=ARMS):
@@ -50,7 +52,36 @@ def ratios(times):
 
 def disk():
     with tempfile.TemporaryDirectory() as root:
-        return compare(gpt2(), root, rounds=5)
+        return compare(gpt2(), root, rounds=9)
+
+
+def stall():
+    """Many more pairs than `disk` has time for, and where the time goes."""
+    state, copy, ours, seconds = gpt2(), ARMS[COPY](), ARMS[OURS](), defaultdict(list)
+
+    def watch(owner, name):
+        def watched(*arguments):
+            began = time.perf_counter()
+            result = original(*arguments)
+            seconds[name].append(time.perf_counter() - began)
+            return result
+
+        original = getattr(owner, name)
+        setattr(owner, name, watched)
+
+    watch(checkpoint_io, "flatten")
+    watch(StagingBuffer, "stage")
+    with tempfile.TemporaryDirectory() as root:
+        for _ in range(41):
+            for name, arm in {COPY: copy, OURS: ours}.items():
+                change(state)
+                seconds[name].append(timed(arm.save, state, root))
+                arm.wait()
+    paired = [mine / bare for mine, bare in zip(seconds[OURS], seconds[COPY], strict=True)][1:]
+    return {
+        "median ms": {name: 1000 * statistics.median(times[1:]) for name, times in seconds.items()},
+        "quartiles of stall over copy": statistics.quantiles(paired),
+    }
 
 
 def behind_link(kind):

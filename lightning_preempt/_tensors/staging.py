@@ -85,13 +85,16 @@ class StagingBuffer:
         devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
         if devices and self._pin is None:
             self._pin = Pin(self._memory)
-        staged = []
+        staged, copies = [], list[tuple[torch.Tensor, torch.Tensor]]()
+        for cuts, size in zip(shards, sizes, strict=True):
+            memory = self._memory[start : start + size]
+            staged.append(StagedShard(cuts, [tensors[cut.tensor].dtype for cut in cuts], memory.data))
+            copies += _copies(staged[-1], torch.from_numpy(memory), tensors)
+            start += size + -size % _ALIGNMENT
+        # Apart from the making of the views, because each copy empties the caches that Python runs from.
         with on_side_streams(devices):
-            for cuts, size in zip(shards, sizes, strict=True):
-                memory = self._memory[start : start + size]
-                staged.append(StagedShard(cuts, [tensors[cut.tensor].dtype for cut in cuts], memory.data))
-                _fill(staged[-1], torch.from_numpy(memory), tensors)
-                start += size + -size % _ALIGNMENT
+            for target, source in copies:
+                target.copy_(source, non_blocking=source.is_cuda)
         return staged
 
     def release(self) -> None:
@@ -106,12 +109,15 @@ class StagingBuffer:
         return int(-self._memory.ctypes.data % _ALIGNMENT)
 
 
-def _fill(shard: StagedShard, memory: torch.Tensor, tensors: Mapping[str, torch.Tensor]) -> None:
+def _copies(
+    shard: StagedShard, memory: torch.Tensor, tensors: Mapping[str, torch.Tensor]
+) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
+    """Each piece's place in `memory`, and its source."""
     for cut, start in shard.positions():
         source = as_integers(tensors[cut.tensor])
         if source.shape != cut.shape:
             source = source[region(cut.offset, cut.shape)]
-        memory[start : start + cut.size].view(source.dtype).view(cut.shape).copy_(source, non_blocking=source.is_cuda)
+        yield memory[start : start + cut.size].view(source.dtype).view(cut.shape), source
 
 
 def as_integers(tensor: torch.Tensor) -> torch.Tensor:
