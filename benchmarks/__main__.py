@@ -2,16 +2,14 @@
 
 import json
 import logging
-import multiprocessing
 import sys
 import warnings
-from concurrent.futures import ProcessPoolExecutor
 from functools import partial
 from pathlib import Path
 
 import tests.support.guard.sitecustomize  # noqa: F401  (before any cloud client)
 
-from benchmarks import charts, fits, transfers  # isort: skip
+from benchmarks import charts, fits, tools, transfers  # isort: skip
 
 RESULTS = Path(__file__).with_name("results.json")
 BENCHMARKS = {
@@ -35,19 +33,14 @@ BENCHMARKS = {
 }
 
 
-def measure(name):
+def main(names):
     warnings.simplefilter("ignore")
     logging.disable(logging.INFO)
-    return json.dumps(BENCHMARKS[name]())
-
-
-def main(names):
     if unknown := set(names) - BENCHMARKS.keys():
         sys.exit(f"No benchmark {', '.join(sorted(unknown))}. There are: {', '.join(BENCHMARKS)}.")
     results = json.loads(RESULTS.read_text()) if RESULTS.exists() else {}
     for name in names or BENCHMARKS:
-        with ProcessPoolExecutor(1, multiprocessing.get_context("fork")) as pool:
-            results[name] = json.loads(pool.submit(measure, name).result(), parse_float=lambda x: round(float(x), 3))
+        results[name] = tools.in_own_process(BENCHMARKS[name])
         print(name, json.dumps(results[name]), flush=True)
         RESULTS.write_text(json.dumps(results, indent=1) + "\n")
     if {"disk", "azurite", "minio"} <= results.keys():

@@ -12,7 +12,6 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks.tools import MIB, bucket, peak_memory, timed
 from lightning_preempt import PreemptCheckpoint
-from lightning_preempt._fit.session import Session
 from lightning_preempt._store.backends import Folder
 from lightning_preempt._store.buckets import Bucket
 from tests.support.processes import Launch, note
@@ -107,17 +106,16 @@ def default_cadence():
         began = None
 
         def on_train_batch_end(self, trainer, *_):
-            session: Session = callback._session
-            if session._pacer._saver.busy:
+            pacer, schedule = callback._session._pacer, callback._session._pacer._schedule
+            if schedule._saves > len(costs):
                 self.began = self.began or len(clock.ends) - 2
-            elif self.began:
-                costs.append((self.began, len(clock.ends) - 1))
-                self.began = None
+                if not pacer._saver.busy:
+                    costs.append((self.began, len(clock.ends) - 1))
+                    self.began = None
             elif len(costs) > len(intervals):
-                schedule = session._pacer._schedule
                 intervals.append(schedule._interval)
                 schedule._interval = 15  # To have the next sample sooner.
-                trainer.should_stop = len(intervals) == 5
+                trainer.should_stop = len(intervals) == 9
 
     with tempfile.TemporaryDirectory() as root:
         callback = PreemptCheckpoint(root)

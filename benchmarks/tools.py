@@ -1,3 +1,4 @@
+import json
 import multiprocessing
 import tempfile
 import threading
@@ -6,6 +7,7 @@ from contextlib import contextmanager
 from pathlib import Path
 
 import fsspec
+import numpy as np
 import psutil
 
 from tests.support import servers
@@ -19,6 +21,22 @@ def timed(function, *arguments):
     began = time.perf_counter()
     function(*arguments)
     return time.perf_counter() - began
+
+
+def in_own_process(function, *arguments):
+    """So that no measurement inherits another's heap."""
+    results = multiprocessing.SimpleQueue()
+    process = multiprocessing.get_context("fork").Process(target=lambda: results.put(json.dumps(function(*arguments))))
+    process.start()
+    process.join()
+    if process.exitcode:
+        raise SystemExit(f"The benchmark ended with status {process.exitcode}.")
+    return json.loads(results.get(), parse_float=lambda text: round(float(text), 3))
+
+
+def warm_memory(size):
+    """A VM gives free pages back to its host, and those cost up to 20 times more to touch. Arms must start alike."""
+    np.ones(size, np.uint8)
 
 
 def resident():

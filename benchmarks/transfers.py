@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 from benchmarks.arms import ARMS, COPY, OURS, change, flush, gpt2, size, small_gpt2
-from benchmarks.tools import MIB, bucket, peak_memory, resident, timed
+from benchmarks.tools import MIB, bucket, in_own_process, peak_memory, resident, timed, warm_memory
 from lightning_preempt import ShardedCheckpointIO, checkpoint_io, load_checkpoint
 from lightning_preempt._tensors.staging import StagingBuffer
 
@@ -23,6 +23,7 @@ def compare(state, root, rounds, slow=(), names=ARMS):
             if name in slow and number != 1:
                 continue
             path = f"{root}/{index}-{number}"
+            warm_memory(3 * size(state))
             change(state)
             stall = timed(arm.save, state, path)
             durable = stall + timed(arm.wait) + timed(flush, path)
@@ -32,6 +33,7 @@ def compare(state, root, rounds, slow=(), names=ARMS):
                 times[name]["durable"].append(durable)
                 flush(path, forget=True)
                 if "://" not in root or "Async" not in name:  # It loads as the default does.
+                    warm_memory(3 * size(state))
                     times[name]["load"].append(timed(arm.load, state, path))
             shutil.rmtree(path, ignore_errors=True) if Path(path).is_dir() else Path(path).unlink(missing_ok=True)
     return {"bytes": size(state), "seconds": times, "ratios": ratios(times)}
@@ -128,9 +130,10 @@ def many_saves():
 def scaling():
     def measure(count, items):
         state = {f"t{index}": torch.rand(items) for index in range(count)}
-        with tempfile.TemporaryDirectory() as root, peak_memory() as peak:
+        with tempfile.TemporaryDirectory() as root:
+            memory = memory_of(root, state)
             seconds = compare(state, root, rounds=3, names=[COPY, OURS])["seconds"][OURS]
-            return {**{name: statistics.median(values) for name, values in seconds.items()}, "peak MiB": peak() / MIB}
+        return {**{name: statistics.median(values) for name, values in seconds.items()}, **memory}
 
     cases = {"0.15 GB": (10, 3_750_000), "1.5 GB": (100, 3_750_000), "5,000 tensors": (5000, 256)}
-    return {name: measure(*case) for name, case in {**cases, "50,000 tensors": (50_000, 256)}.items()}
+    return {name: in_own_process(measure, *case) for name, case in {**cases, "50,000 tensors": (50_000, 256)}.items()}
