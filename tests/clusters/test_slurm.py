@@ -80,7 +80,8 @@ def test_warning_signal_requeues_and_the_job_finishes_exactly(tmp_path):
     wait_until(lambda: reported(output(tmp_path), "waiting"))
     slurm("scancel", "--signal=USR1", job)
     wait_until(lambda: slurm("squeue", "-h", "-o", "%T") == "PENDING")
-    slurm("scontrol", "update", f"jobid={job}", "starttime=now")
+    # Sooner than its two minutes, but not in the second in which its credential was revoked.
+    slurm("scontrol", "update", f"jobid={job}", "starttime=now+3")
     await_empty_queue()
     calm = Command(TRAIN, json.dumps({"devices": 2, "strategy": "ddp_fork"}), cwd=tmp_path).ok()
     assert reported(output(tmp_path), "start") == [0, 6]
