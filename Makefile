@@ -25,7 +25,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 
 soak: .venv/dev-installed servers
-	SOAK=1 $(BIN)/pytest -n 2 -rP tests/faults
+	SOAK=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/faults
 
 bench: .venv/dev-installed servers
 	$(BIN)/python -m benchmarks $(ARGS)

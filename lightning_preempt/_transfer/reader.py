@@ -16,6 +16,7 @@ from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
 from lightning_preempt._tensors import distributed
 from lightning_preempt._tensors.assembly import Assembly
+from lightning_preempt._tensors.garbage import uncollected
 from lightning_preempt._tensors.rebuild import distributed_names, rebuild
 from lightning_preempt._transfer.ranks import Ranks
 
@@ -57,6 +58,7 @@ def read(folder: Store, manifest: Manifest, reading: Reading) -> Loaded:
 
 
 class _Load:
+    @uncollected()
     def __init__(self, folder: Store, manifest: Manifest, reading: Reading) -> None:
         self._folder, self._files, self._reading = folder, manifest.files, reading
         self._kept: dict[str, list[memoryview]] = {}
@@ -90,6 +92,7 @@ class _Load:
             scatter(data.data, buffers)
         return checksum(data.data) == self._files[file].checksum
 
+    @uncollected()
     def finish(self, is_whole: bool) -> Any:
         if not is_whole:
             raise StoreError(f"A shard of {self._folder} was harmed between two ranks. Check their network and memory.")
