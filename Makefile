@@ -8,13 +8,12 @@ OLDER_LIGHTNING := 2.4.0 2.5.6
 demo: .venv/installed
 	$(BIN)/lightning-preempt demo
 
-# Three workers on two cores, because many tests wait for other processes.
 test: .venv/dev-installed servers
-	$(BIN)/pytest -n 3 --dist worksteal $(ARGS)
+	$(BIN)/pytest -n 2 $(ARGS)
 
 test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%)
 	set -e; for version in $(OLDER_LIGHTNING); do \
-		PYTHONPATH=$(CURDIR)/.tools/lightning-$$version $(BIN)/pytest -n 2 --dist worksteal -m core; \
+		PYTHONPATH=$(CURDIR)/.tools/lightning-$$version $(BIN)/pytest -n 2 -m core; \
 	done
 
 test-clusters: .venv/dev-installed .tools/ray

@@ -3,6 +3,7 @@
 import os
 import signal
 import sys
+from contextlib import suppress
 
 import fsspec
 import pytest
@@ -53,7 +54,8 @@ def test_each_shipped_config(config, tmp_path, weights, start_server, monkeypatc
         for protocol in fsspec.get_filesystem_class(SCHEMES[config.stem]).protocol:
             monkeypatch.setitem(fsspec.config.conf, protocol, options)
         dirpath = yaml.safe_load(config.read_text())["trainer"]["callbacks+"][0]["init_args"]["dirpath"]
-        fsspec.filesystem(SCHEMES[config.stem]).mkdir(dirpath.split("/")[2])
+        with suppress(FileExistsError):  # The docs' examples use the same bucket.
+            fsspec.filesystem(SCHEMES[config.stem]).mkdir(dirpath.split("/")[2])
     assert_same_command_resumes(tmp_path, weights, "--config", config)
 
 
