@@ -70,6 +70,7 @@ class Pacer:
     def stop_if_told(self) -> None:
         """For the training thread to call when it can, between boundaries."""
         if self._vigil and self._vigil.may_stop:
+            self._vigil.end()  # Or, while we wait for the other ranks, it would cut the teardown short.
             self._departure.exit(self._vigil.urgency, self._last_words())
 
     def record_end(self, outcome: str) -> None:

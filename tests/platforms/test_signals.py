@@ -132,7 +132,8 @@ def test_sigterm_with_unequal_validation_batches_runs_lightnings_teardown(tmp_pa
         trainer={"use_distributed_sampler": False, "max_epochs": 1},
         ranks=2,
     )
-    warn, farewell = At(4, terminate, "on_validation_end", rank=1), At(0, lambda _: note("farewell"), "on_exception")
+    warn = At(4, terminate, "on_validation_end", rank=1)
+    farewell = At(0, lambda _: (time.sleep(0.3), note("farewell")), "on_exception")  # A slow hook is not cut short.
     run = assert_stops_and_continues(script, tmp_path, 4, warn, farewell, before=lambda: os.environ.update(SLOW="1"))
     assert "farewell" in run
     assert "validation 3" not in run
