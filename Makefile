@@ -2,14 +2,20 @@ PYTHON ?= python3
 TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OLDER_LIGHTNING := 2.4.0 2.5.6
+QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/manager tests/platforms/test_job_ids.py \
+	tests/lightning/test_private_api.py tests/fit/test_controller.py tests/test_callback.py tests/test_fixtures.py \
+	tests/test_patches.py tests/test_structure.py
 
-.PHONY: demo test test-older-lightning test-clusters lint soak bench servers
+.PHONY: demo test test-quick test-older-lightning test-clusters lint soak bench servers
 
 demo: .venv/installed
 	$(BIN)/lightning-preempt demo
 
 test: .venv/dev-installed servers
 	$(BIN)/pytest -n 2 $(ARGS)
+
+test-quick: .venv/dev-installed
+	$(BIN)/pytest -n 2 -m "not server" $(QUICK) $(ARGS)
 
 test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%)
 	set -e; for version in $(OLDER_LIGHTNING); do \
@@ -25,7 +31,7 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 
 soak: .venv/dev-installed servers
-	SOAK=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/faults
+	SOAK=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/faults tests/manager/test_state_machine.py
 
 bench: .venv/dev-installed servers
 	$(BIN)/python -m benchmarks $(ARGS)

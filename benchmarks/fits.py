@@ -12,6 +12,8 @@ from torch.distributed.fsdp import fully_shard
 
 from benchmarks.tools import MIB, bucket, peak_memory, timed
 from lightning_preempt import PreemptCheckpoint
+from lightning_preempt._fit.controller import SaveController
+from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._store.backends import Folder
 from lightning_preempt._store.buckets import Bucket
 from tests.support.processes import Launch, note
@@ -106,15 +108,15 @@ def default_cadence():
         began = None
 
         def on_train_batch_end(self, trainer, *_):
-            pacer, schedule = callback._session._pacer, callback._session._pacer._schedule
-            if schedule._saves > len(costs):
+            manager, policy = callback._fit.controller.manager, callback._fit.controller._policy
+            if policy._saves > len(costs):
                 self.began = self.began or len(clock.ends) - 2
-                if not pacer._saver.busy:
+                if not manager.is_saving:
                     costs.append((self.began, len(clock.ends) - 1))
                     self.began = None
             elif len(costs) > len(intervals):
-                intervals.append(schedule._interval)
-                schedule._interval = 15  # To have the next sample sooner.
+                intervals.append(policy._interval)
+                policy._interval = 15  # To have the next sample sooner.
                 trainer.should_stop = len(intervals) == 9
 
     with tempfile.TemporaryDirectory() as root:
@@ -173,8 +175,6 @@ def sharded_memory(ranks=4):
     """The most memory that a rank takes to save and to load, above what it had just before."""
 
     def main():
-        from lightning_preempt._fit import start
-        from lightning_preempt._fit.pacer import Pacer
 
         def watched(owner, name):
             def watch(*arguments):
@@ -186,8 +186,8 @@ def sharded_memory(ranks=4):
             original = getattr(owner, name)
             setattr(owner, name, watch)
 
-        watched(Pacer, "_finish")
-        watched(start, "find_own_checkpoint")
+        watched(SaveController, "_finish")
+        watched(CheckpointManager, "load_latest")
         fit(
             Stack(16, 2048), PreemptCheckpoint(root), ranks=ranks, max_steps=1, strategy=ModelParallelStrategy(ranks, 1)
         )
@@ -195,7 +195,7 @@ def sharded_memory(ranks=4):
     with tempfile.TemporaryDirectory() as root:
         saving, loading = Launch(main, ranks).ok(), Launch(main, ranks).ok()
         state = sum(path.stat().st_size for path in Path(root).rglob("*.safetensors")) / MIB
-    peaks = {"saving MiB": (saving, "_finish"), "loading MiB": (loading, "find_own_checkpoint")}
+    peaks = {"saving MiB": (saving, "_finish"), "loading MiB": (loading, "load_latest")}
     return {
         "state MiB": state,
         **{name: max(dict(run.events(r))[key] for r in range(ranks)) for name, (run, key) in peaks.items()},

@@ -12,7 +12,7 @@ import torch
 from benchmarks.arms import ARMS, COPY, OURS, change, flush, gpt2, size, small_gpt2
 from benchmarks.tools import MIB, bucket, in_own_process, peak_memory, resident, timed, warm_memory
 from lightning_preempt import ShardedCheckpointIO, checkpoint_io, load_checkpoint
-from lightning_preempt._tensors.staging import StagingBuffer
+from lightning_preempt._io.staging import StagingBuffer
 
 
 def compare(state, root, rounds, slow=(), names=ARMS):

@@ -1,7 +1,7 @@
 """Exact resume from blob storage for PyTorch Lightning jobs on machines that vanish."""
 
 import importlib
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 from lightning_preempt._errors import (
     CheckpointNotFoundError,
@@ -37,7 +37,7 @@ __all__ = [
 _LAZY = {"PreemptCheckpoint": "callback", "ShardedCheckpointIO": "checkpoint_io"}
 
 
-def __getattr__(name: str) -> Any:
+def __getattr__(name: str) -> object:
     if name not in _LAZY:
         raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
     return getattr(importlib.import_module(f"{__name__}.{_LAZY[name]}"), name)

@@ -4,7 +4,7 @@ import os
 from dataclasses import dataclass
 from typing import Any
 
-from lightning_preempt._platforms import identity
+from lightning_preempt._platforms import job_ids
 from lightning_preempt._store import urls
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.store import Store
@@ -12,7 +12,12 @@ from lightning_preempt._store.store import Store
 
 @dataclass(frozen=True)
 class CheckpointInfo:
-    """A committed checkpoint. Its bytes have not been verified."""
+    """A committed checkpoint. Its bytes have not been verified.
+
+    Attributes:
+        url: Its folder, as `load_checkpoint` and `ckpt_path` take it.
+        step: The Trainer's `global_step` when it was taken.
+    """
 
     url: str
     step: int
@@ -21,7 +26,12 @@ class CheckpointInfo:
 def list_checkpoints(
     job_url: str | os.PathLike[str], *, storage_options: dict[str, Any] | None = None
 ) -> list[CheckpointInfo]:
-    """Returns a job's committed checkpoints, newest first. A store that cannot be read is an error, never empty."""
+    """Returns a job's committed checkpoints, newest first. A store that cannot be read is an error, never empty.
+
+    Args:
+        job_url: A job's folder, such as `PreemptCheckpoint.job_url`.
+        storage_options: Passed to fsspec, on top of its own configuration.
+    """
     job = Job(Store.open(urls.normalize(job_url, "job_url"), storage_options))
     return [CheckpointInfo(job.folder(name).url, name.step) for name in job.history().committed]
 
@@ -32,19 +42,22 @@ def load_checkpoint(
     """Returns the verified Lightning checkpoint at a checkpoint's URL, or a job's newest valid one, on the CPU.
 
     What differs between ranks, such as batch-norm statistics, is rank 0's.
+
+    Args:
+        url: The folder of a checkpoint or of a job.
+        weights_only: `False` lets the load run pickled code from the store, as in `torch.load`.
+        storage_options: Passed to fsspec, on top of its own configuration.
     """
-    from lightning_preempt._resume.keys import without_our_keys
-    from lightning_preempt._transfer.ranks import Ranks
-    from lightning_preempt._transfer.reader import Reading
-    from lightning_preempt._transfer.recovery import load
+    from lightning_preempt._io.fallback import load
+    from lightning_preempt._io.keys import without_our_keys
+    from lightning_preempt._io.reader import LoadOptions
 
     store = Store.open(urls.normalize(url), storage_options)
-    checkpoint: dict[str, Any] = without_our_keys(load(store, Reading(Ranks(), weights_only)).state)
-    return checkpoint
+    return without_our_keys(load(store, LoadOptions(weights_only)).state)
 
 
 def job_id() -> str:
     """Returns the ID that `PreemptCheckpoint` detects, or "default". It is safe as a logger's `version=` or `id=`."""
-    found = identity.detect(fallback="default")
+    found = job_ids.detect(fallback="default")
     assert found is not None
-    return identity.folder_name(found.value)
+    return job_ids.folder_name(found.value)

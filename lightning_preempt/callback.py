@@ -1,20 +1,27 @@
-"""The callback."""
+"""The callback. Its hooks, in the order in which they run, are the table of contents of the package."""
 
 import os
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from datetime import timedelta
-from typing import Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
-from lightning_preempt._bases import Callback
+from lightning_preempt import _settings as check
+from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._durations import parse_duration
 from lightning_preempt._errors import ConfigurationError
-from lightning_preempt._fit import settings as check
-from lightning_preempt._fit.evaluation import accept_our_checkpoints
-from lightning_preempt._fit.session import Session
-from lightning_preempt._resume.compat import is_trial_run
-from lightning_preempt._resume.patches import Patches
+from lightning_preempt._fit.auto_resume import auto_resume
+from lightning_preempt._fit.ckpt_path import accept_for_evaluation
+from lightning_preempt._fit.protected_fit import ProtectedFit
+from lightning_preempt._lightning.snapshot import Boundary
+from lightning_preempt._lightning.workarounds import is_trial_run
+from lightning_preempt._patches import Patches
 from lightning_preempt._store import urls
 from lightning_preempt._store.clients import require_driver
+
+if TYPE_CHECKING:
+    import lightning.pytorch as pl
+
+T = TypeVar("T")
 
 __all__ = ["PreemptCheckpoint"]
 
@@ -86,43 +93,64 @@ class PreemptCheckpoint(Callback):
             weights_only=check.flag(weights_only, "weights_only"),
             storage_options=check.options(storage_options),
         )
-        self._session: Session | None = None
-        self._patches = Patches()
+        self._fit: ProtectedFit | None = None
+        self._auto_resume: Iterator[None] = iter(())
+        self._evaluation = Patches()
 
     @property
     def job_url(self) -> str:
         """The job's folder, as `list_checkpoints` and `load_checkpoint` take it."""
         return self._settings.job_url
 
-    def setup(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def setup(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
+        """Finds the job, and checks that its store works."""
         self._close(None)  # Lightning skips our `on_exception` if an earlier callback's raises.
+        trainer = cast(Trainer, trainer)
         if stage != "fit":
-            accept_our_checkpoints(trainer, self._settings, self._patches)
+            accept_for_evaluation(trainer, self._settings, self._evaluation)
         elif not is_trial_run(trainer):
             if sum(isinstance(callback, PreemptCheckpoint) for callback in trainer.callbacks) > 1:
                 raise ConfigurationError("The Trainer has two PreemptCheckpoint callbacks. Remove one.")
-            self._session = Session(trainer, self, self._settings)
-            self._settings = self._session.settings
+            self._fit = ProtectedFit(trainer, self, self._settings, self._on_restore, self._on_boundary)
+            self._auto_resume = auto_resume(self._fit)
+            next(self._auto_resume)
+            self._settings = self._fit.settings
 
-    def on_validation_batch_start(self, *args: Any, **kwargs: Any) -> None:
-        if self._session:
-            self._session.between_boundaries()
+    def _on_restore(self) -> None:
+        """Lightning is about to load `ckpt_path`. The job's newest valid checkpoint takes its place."""
+        next(self._auto_resume)
 
-    def teardown(self, trainer: Any, pl_module: Any, stage: str) -> None:
+    def _on_boundary(self, boundary: Boundary) -> None:
+        """Before each batch and each validation, and at the end: saves if that is due, and stops if preempted."""
+        assert self._fit
+        next(self._auto_resume, None)  # The first time, claims the job.
+        if self._fit.controller:
+            self._fit.controller.on_boundary(boundary)
+        if boundary is Boundary.END:
+            self._fit.identity.note_finished()
+
+    def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
+        """A preemption does not wait for a long validation to end."""
+        if self._fit:
+            self._fit.stop_if_preempted()
+
+    def teardown(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
+        """Leaves the Trainer, the loaders and the signal handlers as they were."""
         self._close(None)
 
-    def on_exception(self, trainer: Any, pl_module: Any, exception: BaseException) -> None:
+    def on_exception(self, trainer: "pl.Trainer", pl_module: LightningModule, exception: BaseException) -> None:
+        """As `teardown`, after giving an upload in flight a few seconds to finish."""
         self._close(exception)
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_session": None, "_patches": Patches()}
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), "_fit": None, "_auto_resume": iter(()), "_evaluation": Patches()}
 
     def _close(self, exception: BaseException | None) -> None:
-        session, self._session = self._session, None
-        self._patches.undo()
-        if session:
-            session.close(exception)
+        fit, self._fit, self._auto_resume = self._fit, None, iter(())
+        self._evaluation.close()
+        if fit:
+            fit.close(exception)
 
 
-def _optional(parse: Any, value: object, *args: object) -> Any:
+def _optional(parse: Callable[..., T], value: object, *args: object) -> T | None:
     return None if value is None else parse(value, *args)

@@ -1,34 +1,35 @@
-"""The format as a Lightning plugin, and as a way to save any state tree."""
+"""The one way from a state tree to a committed folder and back: a Lightning plugin, which the callback uses too."""
 
 import io
 import os
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 
+from lightning_preempt import _settings as check
 from lightning_preempt._bases import CheckpointIO
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, PreemptError
-from lightning_preempt._fit import settings as check
+from lightning_preempt._io import fallback
+from lightning_preempt._io.flatten import flatten, gc_paused
+from lightning_preempt._io.keys import OPTIONAL_KEYS, without_our_keys
+from lightning_preempt._io.pending import PendingSave
+from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._io.reader import Checkpoint, LoadOptions, Templates
+from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
+from lightning_preempt._io.shards import RankShards, copy_shards
+from lightning_preempt._io.staging import StagingBuffer
+from lightning_preempt._io.writer import BeforeCommit, Writer
+from lightning_preempt._lightning.last_checkpoint import patch_last_lookup
 from lightning_preempt._log import log
-from lightning_preempt._resume.keys import DISPENSABLE, without_our_keys
-from lightning_preempt._resume.last import teach_lightning
 from lightning_preempt._store import names, urls
 from lightning_preempt._store.checkpoint import read_manifest
 from lightning_preempt._store.job import Job
-from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.manifest import Manifest, Summary
 from lightning_preempt._store.store import MissingObjectError, Store
-from lightning_preempt._tensors.flatten import flatten
-from lightning_preempt._tensors.garbage import uncollected
-from lightning_preempt._tensors.rebuild import SAFE_LOAD_FIX
-from lightning_preempt._transfer.ranks import Ranks
-from lightning_preempt._transfer.reader import Reading
-from lightning_preempt._transfer.recovery import is_ours, load
-from lightning_preempt._transfer.share import Share
-from lightning_preempt._transfer.writer import Writer
 
 __all__ = ["ShardedCheckpointIO"]
 
@@ -45,16 +46,23 @@ class ShardedCheckpointIO(CheckpointIO):
         storage_options: Passed to fsspec, on top of its own configuration.
     """
 
+    _pending: PendingSave | None
+
     def __init__(self, *, weights_only: bool = True, storage_options: dict[str, Any] | None = None) -> None:
         self._weights_only = check.flag(weights_only, "weights_only")
         self._storage_options = check.options(storage_options)
-        self._writer: Writer | None = None
-        self._writer_process = 0
-        teach_lightning()
+        self._last_lookup = patch_last_lookup()
+        self._reset(Ranks())
 
-    @uncollected()
+    @gc_paused()
     def save_checkpoint(self, checkpoint: Any, path: str | os.PathLike[str], storage_options: Any = None) -> None:
-        """Waits for the save before this one, copies the state and returns. The state may then change."""
+        """Waits for the save before this one, copies the state and returns. The state may then change.
+
+        Args:
+            checkpoint: Any state tree.
+            path: A folder or a URL.
+            storage_options: For this save, on top of the plugin's.
+        """
         store = self._open(path, storage_options)
         if os.path.isfile(store.url):
             raise ConfigurationError(f"{store} is a file, and a checkpoint is a folder. Move it, or save elsewhere.")
@@ -62,54 +70,126 @@ class ShardedCheckpointIO(CheckpointIO):
             with suppress(OSError):  # The save will report it.
                 os.makedirs(os.path.dirname(store.url), exist_ok=True)  # ModelCheckpoint may put a link there at once.
         self.wait()
-        state = flatten(checkpoint, DISPENSABLE)
-        if state.needs_code and self._weights_only:
-            place, kind = next(iter(state.needs_code.items()))
+        shards = self._copy(checkpoint)
+        if shards.needs_code and self._weights_only:
+            place, kind = next(iter(shards.needs_code.items()))
             log.warning(f"Loading {store} will be refused, because {place} is a {kind}. {SAFE_LOAD_FIX}")
         step = checkpoint.get("global_step") if isinstance(checkpoint, dict) else None
-        writer = self._own_writer()
-        share = writer.stage(state)
-        del state  # Freeing a tensor yields the GIL, which is slow to come back once the upload has begun.
-        self._start(lambda: _replace(writer, share, Job(store), step if type(step) is int and step > 0 else 0))
+        self._enqueue(lambda save: self._replace(Job(store), shards, max(step, 0) if type(step) is int else 0, save))
 
     def wait(self) -> None:
         """Blocks until what was saved is committed, and raises what went wrong."""
-        self._own_writer().wait()
+        if pending := self._own_pending():
+            pending.wait()
+            self._pending = None
+            if error := pending.status().error:
+                raise error
 
     def load_checkpoint(
         self, path: str | os.PathLike[str], map_location: Any = None, weights_only: bool | None = None
     ) -> Any:
-        """Tensors come back on the CPU, unless `map_location` is a device."""
+        """Returns the verified state.
+
+        Args:
+            path: What was saved to, a job's or a checkpoint's URL, or an ordinary file.
+            map_location: A device for the tensors. By default they come back on the CPU.
+            weights_only: For this load, in place of the plugin's.
+        """
         self.wait()
         weights_only = self._weights_only if weights_only is None else weights_only
         if urls.scheme_of(os.fspath(path)) in ("http", "https"):
             return torch.hub.load_state_dict_from_url(os.fspath(path), map_location="cpu", weights_only=weights_only)
         store = self._open(path)
-        if not is_ours(store):
-            return _load_file(store, map_location or "cpu", weights_only)
-        state = without_our_keys(load(store, Reading(Ranks(), weights_only)).state)
+        if not fallback.is_ours(store):
+            return torch.load(_ordinary_file(store), map_location=map_location or "cpu", weights_only=weights_only)
+        state = without_our_keys(self._load(store, weights_only).state)
         if isinstance(map_location, str | torch.device) and torch.device(map_location).type != "cpu":
             return apply_to_collection(state, torch.Tensor, lambda tensor: tensor.to(map_location))
         return state
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
-        """Takes effect once a save in flight is committed, so that there is never a moment with neither."""
-        store = self._open(path)
-        is_saving = self._own_writer().busy
-        self._start(lambda: _remove(Job(store)))
+        """Deletes what is at `path` once a save in flight is committed, so there is never a moment with neither."""
+        store, pending = self._open(path), self._own_pending()
+        is_saving = pending and pending.status().is_running
+        self._enqueue(lambda _: _remove(Job(store)))
         if not is_saving:
             self.wait()
 
     def teardown(self) -> None:
+        """Waits as `wait` does, and frees the memory that holds the copy."""
         self.wait()
-        self._own_writer().release()
+        self._buffer.release()
 
-    def __getstate__(self) -> dict[str, Any]:
-        return {**vars(self), "_writer": None}
+    # The pipeline. The methods above use it for one process, and `CheckpointManager` for all ranks of a job.
 
-    def __setstate__(self, state: dict[str, Any]) -> None:
-        vars(self).update(state)
-        teach_lightning()
+    @classmethod
+    def _across(cls, ranks: Ranks) -> "ShardedCheckpointIO":
+        """An instance for the pipeline alone. Every rank must make the same calls on it."""
+        checkpoint_io = cls.__new__(cls)
+        checkpoint_io._reset(ranks)
+        return checkpoint_io
+
+    def _copy(self, state: object, parameters: Iterable[torch.Tensor] = ()) -> RankShards:
+        """The only part of a save that training waits for. No `_upload` may be running."""
+        return copy_shards(flatten(state, OPTIONAL_KEYS), self._ranks, self._buffer, parameters)
+
+    def _upload(
+        self, shards: RankShards, folder: Store, summary: Summary, save: PendingSave, before_commit: BeforeCommit
+    ) -> Manifest | None:
+        """Checksums, uploads and commits, on the thread of `save`."""
+        return self._writer.write(shards, folder, summary, save, before_commit)
+
+    def _load(self, store: Store, weights_only: bool, templates: Templates | None = None) -> Checkpoint:
+        return fallback.load(store, LoadOptions(weights_only, self._ranks, templates))
+
+    def _load_newest(
+        self, job: Job, weights_only: bool, templates: Templates | None, fit: int, max_rollback_steps: int | None
+    ) -> fallback.SearchResult:
+        return fallback.load_newest_valid(
+            job, LoadOptions(weights_only, self._ranks, templates), fit, max_rollback_steps
+        )
+
+    # The plugin's own bookkeeping.
+
+    def __getstate__(self) -> dict[str, object]:
+        return {**vars(self), **dict.fromkeys(("_last_lookup", "_buffer", "_writer", "_pending"))}
+
+    def __setstate__(self, state: dict[str, object]) -> None:
+        vars(self).update(state, _last_lookup=patch_last_lookup())
+        self._reset(Ranks())
+
+    def _reset(self, ranks: Ranks) -> None:
+        self._ranks, self._buffer, self._writer, self._process = ranks, StagingBuffer(), Writer(ranks), os.getpid()
+        self._pending = None
+
+    def _own_pending(self) -> PendingSave | None:
+        if self._process != os.getpid():  # A fork has none of the threads.
+            self._reset(self._ranks)
+        return self._pending
+
+    def _enqueue(self, task: Callable[[PendingSave], None]) -> None:
+        """Runs `task` in the background, once the one before it has succeeded."""
+        before = self._pending
+
+        def run(save: PendingSave) -> None:
+            if before and before.wait() and (earlier_error := before.status().error):
+                raise earlier_error
+            try:
+                task(save)
+            except PreemptError as error:
+                log.error(str(error))  # At once, since `wait` may come much later or never.
+                raise
+
+        self._pending = PendingSave(run)
+        self._pending.start()
+
+    def _replace(self, job: Job, shards: RankShards, step: int, save: PendingSave) -> None:
+        """The path is a job of its own that keeps one checkpoint."""
+        history = job.history()
+        _refuse_real_job(job, bool(history.recorded_attempts))
+        name = names.CheckpointName(history.next_attempt(), history.next_sequence(), fit=1, step=step)
+        self._upload(shards, job.folder(name), {"step": step}, save, lambda manifest: job.note_manifest(name, manifest))
+        job.prune(history, sorted(filter(name.replaces, history.files)), name)
 
     def _find_last(self, places: list[tuple[str, str]], ask_lightning: Callable[[], str | None]) -> str | None:
         """The newest committed checkpoint in these folders whose name matches that folder's pattern."""
@@ -125,37 +205,13 @@ class ShardedCheckpointIO(CheckpointIO):
         theirs = ask_lightning()
         return None if theirs and os.path.isdir(theirs) and not Job(self._open(theirs)).history().committed else theirs
 
-    def _open(self, path: str | os.PathLike[str], storage_options: Any = None) -> Store:
+    def _open(self, path: str | os.PathLike[str], storage_options: object = None) -> Store:
         return Store.open(urls.normalize(path, "path"), {**self._storage_options, **check.options(storage_options)})
-
-    def _own_writer(self) -> Writer:
-        if self._writer is None or self._writer_process != os.getpid():  # A fork has none of the threads.
-            self._writer, self._writer_process = Writer(Ranks()), os.getpid()
-        return self._writer
-
-    def _start(self, task: Callable[[], None]) -> None:
-        def logged() -> None:
-            try:
-                task()
-            except PreemptError as error:
-                log.error(str(error))  # At once, since `wait` may come much later or never.
-                raise
-
-        self._own_writer().start(logged)
-
-
-def _replace(writer: Writer, share: Share, job: Job, step: int) -> None:
-    """The path is a job of its own that keeps one checkpoint."""
-    history = job.history()
-    _refuse_real_job(job, bool(history.recorded_attempts))
-    name = CheckpointName(history.next_attempt(), history.next_sequence(), fit=1, step=step)
-    writer.store(share, job.folder(name), {"step": step}, lambda manifest: job.note_manifest(name, manifest))
-    job.prune(name, keep_last=1)
 
 
 def _remove(job: Job) -> None:
     _refuse_real_job(job, bool(job.recorded_attempts()))
-    if is_ours(job.store):
+    if fallback.is_ours(job.store):
         job.delete()
     elif not os.path.isdir(job.store.url):
         parent, name = _split(job.store)
@@ -167,17 +223,14 @@ def _refuse_real_job(job: Job, is_real: bool) -> None:
         raise ConfigurationError(f"{job.store} is the folder of a PreemptCheckpoint job. Choose another path.")
 
 
-def _load_file(store: Store, map_location: Any, weights_only: bool) -> Any:
-    source: Any = store.url
+def _ordinary_file(store: Store) -> str | io.BytesIO:
     if urls.scheme_of(store.url):
         parent, name = _split(store)
-        try:
-            source = io.BytesIO(parent.get(name, _ORDINARY_FILE_BYTES))
-        except MissingObjectError:
-            source = None
-    if source is None or (source == store.url and not os.path.isfile(source)):
-        raise CheckpointNotFoundError(f"There is no checkpoint at {store}.")
-    return torch.load(source, map_location=map_location, weights_only=weights_only)
+        with suppress(MissingObjectError):
+            return io.BytesIO(parent.get(name, _ORDINARY_FILE_BYTES))
+    elif os.path.isfile(store.url):
+        return store.url
+    raise CheckpointNotFoundError(f"There is no checkpoint at {store}.")
 
 
 def _split(store: Store) -> tuple[Store, str]:

@@ -7,10 +7,13 @@ import pytest
 from tests.support.guard import sitecustomize  # Before any cloud client is imported.
 
 import torch  # isort: skip
-import torch._dynamo  # isort: skip  # Optimizers import it. Paying once keeps the forks quick.
+
+# A fit imports these as it goes. Paying once keeps the forks quick.
+import omegaconf  # isort: skip  # noqa: F401
+import torch._dynamo  # isort: skip
 
 from lightning_preempt import PreemptCheckpoint  # noqa: F401
-from lightning_preempt._platforms import identity
+from lightning_preempt._platforms import job_ids
 from tests.support import servers
 
 torch.set_num_threads(1)
@@ -23,9 +26,19 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     ]
 )
 for variable in list(os.environ):
-    keys = {identity.VARIABLE, *(platform.key for platform in identity._PLATFORMS)}
+    keys = {job_ids.VARIABLE, *(platform.key for platform in job_ids._PLATFORMS)}
     if variable in keys or variable.startswith(("AZURE_", "SLURM_", "KUBERNETES_")):
         del os.environ[variable]
+
+
+@pytest.hookimpl(tryfirst=True)
+def pytest_collection_modifyitems(items):
+    # A fork costs more as this process grows, so the tests that fork most go first.
+    items.sort(key=lambda item: item.path.parent.name not in ("state", "lightning"))
+    for item in items:
+        given = getattr(item, "callspec", None) and item.callspec.params.values()
+        if "start_server" in item.fixturenames and not any(str(value) in ("folder", "memory") for value in given or ()):
+            item.add_marker(pytest.mark.server)  # `make test-quick` leaves these out.
 
 
 @pytest.fixture(scope="session")
@@ -68,5 +81,5 @@ def place(request, open_place):
 def impatient(monkeypatch):
     from lightning_preempt._store import store
 
-    for name in ("NORMAL", "BRIEF"):
-        monkeypatch.setattr(store, name, store.Patience(seconds=2, tries=3, first_pause=0.001))
+    for name in ("DEFAULT_RETRIES", "FEW_RETRIES"):
+        monkeypatch.setattr(store, name, store.RetryPolicy(seconds=2, tries=3, first_pause=0.001))

@@ -62,3 +62,14 @@ def test_every_argument_is_documented():
     for argument in inspect.signature(lightning_preempt.PreemptCheckpoint).parameters:
         assert f"| `{argument}` |" in usage
         assert f"{argument}: " in lightning_preempt.PreemptCheckpoint.__doc__
+
+
+def test_architecture_page_names_files_and_functions_that_exist():
+    page = (ROOT / "docs/architecture.md").read_text()
+    for file in re.findall(r"`([\w/]+/\w+\.py)`", page):
+        assert (ROOT / file).exists() or (ROOT / "lightning_preempt" / file).exists(), file
+    steps = re.findall(r"^\| \d+ \| `(.+?)` \| (.+?) \|", page, re.MULTILINE)
+    assert len(steps) > 15
+    for file, functions in steps:
+        for name in re.findall(r"(\w+)`", functions):
+            assert re.search(rf"(def|class) {name}\b", (ROOT / "lightning_preempt" / file).read_text()), (file, name)

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger
 
 from lightning_preempt import list_checkpoints, load_checkpoint
 from tests.support.commands import ROOT
-from tests.support.sweep import DOUBT
+from tests.support.sweep import CAVEAT
 from tests.support.training import JOB, Script, digest, loader
 
 FIXTURES = sorted((ROOT / "tests/fixtures").iterdir())
@@ -28,7 +28,7 @@ def test_stored_job_loads_and_resumes(fixture, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     run = SCRIPT.launch(store, sync_dirs="outputs").ok()
     assert run["start"] == 6
-    assert DOUBT not in run.output
+    assert CAVEAT not in run.output
     assert (tmp_path / "outputs/note.txt").read_text() == "kept"
     # Not to the bit, since this may be another processor.
     torch.testing.assert_close(

@@ -25,6 +25,8 @@ _COMMIT_SECONDS = 60
 
 @dataclass
 class Run:
+    """What one launch of the training job reported."""
+
     losses: dict[int, float] = field(default_factory=dict)
     weights: str = ""
 
@@ -77,7 +79,7 @@ def _scratch_job(dirpath: str | None) -> Iterator[tuple[str, str, Job]]:
         if dirpath is None:
             dirpath = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lightning-preempt-demo-"))
         root, job_id = urls.normalize(dirpath, "--dirpath"), f"demo-{secrets.token_hex(4)}"
-        store = Store.open(root).briefly()
+        store = Store.open(root).with_few_retries()
         job = Job(store / job_id)
         if not urls.scheme_of(root) and not os.path.exists(root):
             cleanup.callback(store.delete_if_empty)

@@ -27,6 +27,8 @@ def spirals() -> TensorDataset:
 
 
 class Classifier(pl.LightningModule):
+    """Has dropout, batch norm and Adam, so that any lost state shows."""
+
     def __init__(self) -> None:
         super().__init__()
         hidden = [nn.Linear(2, 128), nn.ReLU(), nn.Dropout(0.1), nn.Linear(128, 128), nn.BatchNorm1d(128), nn.ReLU()]
@@ -38,7 +40,7 @@ class Classifier(pl.LightningModule):
     def configure_optimizers(self) -> torch.optim.Optimizer:
         return torch.optim.Adam(self.parameters(), lr=0.002)
 
-    def on_train_batch_end(self, outputs: Any, batch: Any, batch_idx: int) -> None:
+    def on_train_batch_end(self, outputs: Any, batch: object, batch_idx: int) -> None:
         if self.global_rank == 0:
             print("step", self.global_step, float(outputs["loss"]), flush=True)
             if not sys.stdin.readline():

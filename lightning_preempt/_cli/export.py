@@ -3,27 +3,25 @@
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
 from safetensors.torch import save_file
 
 from lightning_preempt._errors import ConfigurationError, StoreError
+from lightning_preempt._io.fallback import load
+from lightning_preempt._io.flatten import is_placeholder
+from lightning_preempt._io.keys import OPTIONAL_KEYS, StateTree, without_our_keys
+from lightning_preempt._io.reader import LoadOptions
 from lightning_preempt._log import printable
-from lightning_preempt._resume.keys import DISPENSABLE, without_our_keys
-from lightning_preempt._resume.model import plain_name
-from lightning_preempt._resume.strategies import has_partitioned_optimizer
+from lightning_preempt._state.module import plain_name
+from lightning_preempt._state.optimizers import has_zero_partitions
 from lightning_preempt._store.store import Store
-from lightning_preempt._tensors.flatten import is_placeholder
-from lightning_preempt._transfer.ranks import Ranks
-from lightning_preempt._transfer.reader import Reading
-from lightning_preempt._transfer.recovery import load
 
 
 def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[int], None]) -> tuple[Store, list[str]]:
     """Returns the folder of the checkpoint that was written, and what the file lacks."""
-    loaded = load(store, Reading(Ranks(), weights_only, advance=advance))
+    loaded = load(store, LoadOptions(weights_only, on_progress=advance))
     state, partial = without_our_keys(loaded.state), out.with_name(f".{out.name}.{os.getpid()}.partial")
     omissions = _make_ordinary(state) if out.suffix == ".ckpt" and isinstance(state, dict) else []
     try:
@@ -45,15 +43,15 @@ def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[in
     return loaded.folder, omissions
 
 
-def _make_ordinary(state: dict[str, Any]) -> list[str]:
+def _make_ordinary(state: StateTree) -> list[str]:
     texts, omissions = list[str](), []
-    apply_to_collection([state.get(key) for key in DISPENSABLE], str, texts.append)
+    apply_to_collection([state.get(key) for key in OPTIONAL_KEYS], str, texts.append)
     if stand_ins := sorted(set(filter(is_placeholder, texts))):
         omissions.append(
             f"The hyperparameters hold {', '.join(stand_ins)}. Pass those objects to load_from_checkpoint, or export "
             "with --no-weights-only where their classes can be imported."
         )
-    if has_partitioned_optimizer(state):
+    if has_zero_partitions(state):
         del state["optimizer_states"]
         omissions.append("The optimizer's state is left out, because it is split over the ranks by ZeRO.")
     return omissions

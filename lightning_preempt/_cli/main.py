@@ -7,12 +7,11 @@ from typing import Any
 import click
 
 from lightning_preempt._cli import display, pruning, timeline
-from lightning_preempt._cli.survey import find_checkpoints, find_damage, find_jobs, survey
+from lightning_preempt._cli.inventory import ListedJob, find_checkpoints, find_damage, find_jobs, take_inventory
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, PreemptError
 from lightning_preempt._log import counted, printable
 from lightning_preempt._store import urls
-from lightning_preempt._store.files import Files
-from lightning_preempt._store.job import Job
+from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.store import Store
 
 EXIT_DAMAGE = 1
@@ -23,7 +22,7 @@ _EXIT_OTHER = 3
 class _Commands(click.Group):
     """A user's mistake, or the store's, gets a message and no traceback."""
 
-    def invoke(self, ctx: click.Context) -> Any:
+    def invoke(self, ctx: click.Context) -> object:
         try:
             return super().invoke(ctx)
         except PreemptError as error:
@@ -47,11 +46,11 @@ def _on_store(command: Callable[..., None]) -> click.Command:
     return main.command()(url(click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)))
 
 
-def _only_job(store: Store) -> Job:
+def _only_job(store: Store) -> ListedJob:
     jobs = find_jobs(store)
     if "" not in jobs:
         raise ConfigurationError(
-            f"{store} is not a job. Give one of those below it, such as {next(iter(jobs.values())).store}"
+            f"{store} is not a job. Give one of those below it, such as {next(iter(jobs.values())).job.store}"
         )
     return jobs[""]
 
@@ -60,15 +59,15 @@ def _only_job(store: Store) -> Job:
 def ls(store: Store, as_json: bool) -> None:
     """List a job's checkpoints, or the jobs below a folder."""
     jobs = find_jobs(store)
-    entries = survey(jobs.pop("")).entries if "" in jobs else []
-    below = []
-    for path, job in jobs.items():
-        found = survey(job)
+    entries = take_inventory(*jobs.pop("")).entries if "" in jobs else []
+    below: list[dict[str, Any]] = []
+    for path, (job, history) in jobs.items():
+        found = take_inventory(job, history)
         newest = found.entries[0].as_json() if found.entries else dict.fromkeys(("step", "epoch", "time"))
         totals = {"checkpoints": len(found.entries), "bytes": sum(entry.size for entry in found.entries)}
         state = "finished" if found.is_finished else "not finished"
         below.append({"job": path, **newest, "url": job.store.url, **totals, "state": state})
-    checkpoints = [entry.as_json() for entry in entries]
+    checkpoints: list[dict[str, Any]] = [entry.as_json() for entry in entries]
     if as_json:
         display.as_json({"checkpoints": checkpoints, "jobs": below})
         return
@@ -86,8 +85,8 @@ def ls(store: Store, as_json: bool) -> None:
 @_on_store
 def status(store: Store, as_json: bool) -> None:
     """Show where a job stands, and how each of its attempts went."""
-    job = _only_job(store)
-    report = timeline.status(survey(job), job.records())
+    job, history = _only_job(store)
+    report = timeline.status(take_inventory(job, history), job.records())
     (display.as_json if as_json else display.status)(report)
 
 
@@ -95,10 +94,10 @@ def status(store: Store, as_json: bool) -> None:
 def verify(store: Store, as_json: bool) -> None:
     """Read every byte of one checkpoint, or of all below URL, and name each damaged file."""
     targets, results = find_checkpoints(store), list[dict[str, Any]]()
-    with display.progress("Verifying", sum(size for _, _, size in targets)) as advance:
-        for folder, job, _ in targets:
+    with display.progress("Verifying", sum(sum(target.sizes.values()) for target in targets)) as advance:
+        for target in targets:
             try:
-                results.append({"url": folder.url, "damage": find_damage(folder, job, advance)})
+                results.append({"url": target.folder.url, "damage": find_damage(target, advance)})
             except CheckpointNotFoundError:
                 continue  # The running job has pruned it.
     if not results:
@@ -151,24 +150,26 @@ def prune(
         raise ConfigurationError(
             "Say what to delete: --delete-job alone, or any of --keep, --older-than and --finished."
         )
-    surveys = [survey(job) for job in ([_only_job(store)] if delete_job else pruning.jobs_within(store))]
+    inventories = [
+        take_inventory(*listed) for listed in ([_only_job(store)] if delete_job else pruning.jobs_within(store))
+    ]
     if delete_job:
-        plans = [pruning.delete_job(surveys[0])]
+        plans = [pruning.delete_job(inventories[0])]
     elif finished and keep is None:
-        plans = pruning.delete_finished(surveys, seconds)
+        plans = pruning.delete_finished(inventories, seconds)
     else:
-        plans = [pruning.thin_out(each, keep, seconds) for each in surveys if each.is_finished or not finished]
+        plans = [pruning.thin_out(each, keep, seconds) for each in inventories if each.is_finished or not finished]
     doomed: list[dict[str, Any]] = [
         {
-            "url": plan.survey.job.folder(name).url,
+            "url": plan.inventory.job.folder(name).url,
             "step": name.step,
-            "bytes": sum(plan.survey.history.files[name].values()),
+            "bytes": sum(plan.inventory.history.files[name].values()),
         }
         for plan in plans
         for name in plan.checkpoints
     ]
-    folders = [plan.survey.job.store for plan in plans if plan.is_whole_job]
-    whole: list[dict[str, Any]] = [{"url": folder.url, "synced_bytes": Files(folder).size()} for folder in folders]
+    folders = [plan.inventory.job.store for plan in plans if plan.is_whole_job]
+    whole: list[dict[str, Any]] = [{"url": folder.url, "synced_bytes": ChunkStore(folder).size()} for folder in folders]
     for plan in plans if yes else ():
         plan.carry_out()
     if as_json:

@@ -1,19 +1,18 @@
 """A job's attempts, one after another, worked out from their records. No I/O."""
 
-from collections.abc import Mapping
 from typing import Any
 
-from lightning_preempt._cli.survey import Survey
-from lightning_preempt._store.job import Records
+from lightning_preempt._cli.inventory import Inventory
+from lightning_preempt._store.job import AttemptEnd, AttemptStart, Records
 from lightning_preempt._store.names import Attempt, CheckpointName
 
-Row = dict[str, Any]
+Row = dict[str, Any]  # As `--json` prints it.
 
 
-def status(survey: Survey, records: Records) -> dict[str, Any]:
-    resume = next(iter(survey.candidates()), None)
+def status(inventory: Inventory, records: Records) -> Row:
+    resume = next(iter(inventory.candidates()), None)
     rows = [
-        _row(attempt, start, end or _estimate_end(attempt, start, survey, records))
+        _row(attempt, start, end or _estimate_end(attempt, start, inventory, records))
         for attempt, (start, end) in records.items()
         if start
     ]
@@ -29,18 +28,20 @@ def status(survey: Survey, records: Records) -> dict[str, Any]:
     if rows and rows[-1]["ended"] == "killed":
         rows[-1]["ended"] = "running or killed"
     return {
-        "url": survey.job.store.url,
-        "finished": survey.is_finished,
-        "last_commit_time": next((entry.summary["time"] for entry in survey.entries if "time" in entry.summary), None),
+        "url": inventory.job.store.url,
+        "finished": inventory.is_finished,
+        "last_commit_time": next(
+            (entry.summary["time"] for entry in inventory.entries if "time" in entry.summary), None
+        ),
         "resumes_from": resume and resume.as_json(),
-        "damaged": sum(entry.state == "damaged" for entry in survey.entries),
+        "damaged": sum(entry.state == "damaged" for entry in inventory.entries),
         "attempts": rows,
         "useful_share": useful / total if total > 0 else None,
         "is_estimate": any(row["is_estimate"] for row in rows),
     }
 
 
-def _row(attempt: Attempt, start: Mapping[str, Any], end: Mapping[str, Any]) -> Row:
+def _row(attempt: Attempt, start: AttemptStart, end: AttemptEnd) -> Row:
     restoring = start["restoring_seconds"]
     return {
         "attempt": attempt.number,
@@ -57,9 +58,9 @@ def _row(attempt: Attempt, start: Mapping[str, Any], end: Mapping[str, Any]) -> 
     }
 
 
-def _estimate_end(attempt: Attempt, start: Mapping[str, Any], survey: Survey, records: Records) -> Mapping[str, Any]:
+def _estimate_end(attempt: Attempt, start: AttemptStart, inventory: Inventory, records: Records) -> AttemptEnd:
     """A killed attempt leaves no word. On average it dies half an interval after its last commit."""
-    summaries = [entry.summary for entry in survey.entries if entry.name.attempt == attempt]
+    summaries = [entry.summary for entry in inventory.entries if entry.name.attempt == attempt]
     for later, _ in records.values():  # Its checkpoints may have been pruned since.
         if (name := CheckpointName.parse(later.get("from") or "")) and name.attempt == attempt:
             summaries.append(later["from_summary"])

@@ -15,14 +15,18 @@ _MAX_REPLY_BYTES = 1 << 20
 
 
 class Notice(NamedTuple):
+    """An announcement that this machine may go."""
+
     what: str
     certain: bool  # Otherwise only a raised risk.
 
 
-class _Service:
+class _MetadataService:
+    """A client for one cloud's metadata address."""
+
     def __init__(self, address: str, timeout: float) -> None:
         self._address, self._timeout = address, timeout
-        self.memo: str | None = None  # The machine's name on Azure, the session token on AWS.
+        self.cached: str | None = None  # The machine's name on Azure, the session token on AWS.
 
     def ask(self, path: str, headers: Mapping[str, str], method: str = "GET") -> tuple[int, str]:
         # http.client, because it knows nothing of proxies or redirects.
@@ -38,20 +42,20 @@ class _Service:
         return text
 
 
-def _azure(service: _Service) -> Notice | None:
+def _azure(service: _MetadataService) -> Notice | None:
     """Never acknowledges an event, which would release it for every machine that it lists."""
     headers = {"Metadata": "true"}
-    service.memo = service.memo or service.read(
+    service.cached = service.cached or service.read(
         "/metadata/instance/compute/name?api-version=2021-02-01&format=text", headers
     )
     for event in json.loads(service.read("/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]:
-        is_ours = service.memo.lower() in (name.lower().lstrip("_") for name in event["Resources"])
+        is_ours = service.cached.lower() in (name.lower().lstrip("_") for name in event["Resources"])
         if is_ours and event["EventType"] in ("Preempt", "Terminate", "Redeploy", "Reboot"):
             return Notice(f"Azure has scheduled the event {event['EventType']}", certain=True)
     return None
 
 
-def _gcp(service: _Service) -> Notice | None:
+def _gcp(service: _MetadataService) -> Notice | None:
     headers, root = {"Metadata-Flavor": "Google"}, "/computeMetadata/v1/instance"
     if service.read(f"{root}/preempted", headers) == "TRUE":
         return Notice("Compute Engine is preempting this machine", certain=True)
@@ -60,26 +64,28 @@ def _gcp(service: _Service) -> Notice | None:
     return None
 
 
-def _aws(service: _Service) -> Notice | None:
+def _aws(service: _MetadataService) -> Notice | None:
     lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
     for path, field, notice in [
         ("spot/instance-action", "action", Notice("EC2 is interrupting this spot instance", certain=True)),
         ("events/recommendations/rebalance", "noticeTime", Notice("EC2 recommends a rebalance", certain=False)),
     ]:
-        service.memo = service.memo or service.read("/latest/api/token", lifetime, "PUT")
-        status, text = service.ask(f"/latest/meta-data/{path}", {"X-aws-ec2-metadata-token": service.memo})
+        service.cached = service.cached or service.read("/latest/api/token", lifetime, "PUT")
+        status, text = service.ask(f"/latest/meta-data/{path}", {"X-aws-ec2-metadata-token": service.cached})
         if status == 200 and json.loads(text)[field]:
             return notice
         if status != 404:
-            service.memo = None  # A 401 means that the token has expired.
+            service.cached = None  # A 401 means that the token has expired.
             raise ConnectionError(f"HTTP {status}")
     return None
 
 
 class Cloud(NamedTuple):
+    """How to recognise one cloud, and how to ask it for notices."""
+
     evidence: tuple[str, str]  # A file under DMI, and what it holds on this cloud.
     address: str
-    ask: Callable[[_Service], Notice | None]
+    ask: Callable[[_MetadataService], Notice | None]
     period: float
     timeout: float
     notice_seconds: float
@@ -105,18 +111,20 @@ def choose_cloud(notices: str) -> str | None:
 
 
 class Poller:
+    """Polls on a thread of its own, which alone writes `notice` and `count`."""
+
     def __init__(self, cloud: str) -> None:
         self.notice: Notice | None = None
-        self.is_news = False  # For the reader to clear.
+        self.count = 0  # Of the notices so far.
         self._name = cloud
         self._stop = threading.Event()
-        threading.Thread(target=self._poll, args=(CLOUDS[cloud],), name="lightning-preempt", daemon=True).start()
+        threading.Thread(target=self._poll, args=(CLOUDS[cloud],), name="preempt-notices", daemon=True).start()
 
     def close(self) -> None:
         self._stop.set()
 
     def _poll(self, cloud: Cloud) -> None:
-        service, failures = _Service(cloud.address, cloud.timeout), 0
+        service, failures = _MetadataService(cloud.address, cloud.timeout), 0
         while not self._stop.is_set():
             try:
                 notice, failures = cloud.ask(service), 0
@@ -127,6 +135,6 @@ class Poller:
                     log.warning(f"Cannot read {self._name}'s eviction notices ({cause}). Regular saves go on.")
             if notice and notice != self.notice:
                 log.warning(f"{notice.what}. Saving now" + (", and as often as uploads allow." * notice.certain or "."))
-                self.is_news = True
+                self.count += 1
             self.notice = notice
             self._stop.wait(cloud.period)

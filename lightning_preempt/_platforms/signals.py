@@ -4,22 +4,25 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from types import FrameType
-from typing import Any
+
+Handler = Callable[[int, FrameType | None], object] | int | None  # As `signal.getsignal` gives it.
 
 
 class Signals:
+    """Records which signals have arrived. Only the main thread can listen."""
+
     def __init__(self) -> None:
         self.first_at: float | None = None
         self._received: set[int] = set()
-        self._theirs: dict[int, Any] = {}
-        self._replaced: dict[int, Any] = {}
+        self._theirs: dict[int, Handler] = {}
+        self._replaced: dict[int, Handler] = {}
         self._pipe: tuple[int, int] | None = None
         self._handling = False
 
-    def listen(self, handlers: Mapping[int, Any]) -> None:
+    def listen(self, handlers: Mapping[int, Handler]) -> None:
         """Takes over the given signals. The handler given for each still runs, after ours."""
         if threading.current_thread() is not threading.main_thread():
             return
@@ -38,7 +41,7 @@ class Signals:
     def has_received(self, number: int | None) -> bool:
         return number in self._received
 
-    def look(self) -> None:
+    def poll(self) -> None:
         """Python runs handlers only between bytecodes, but the pipe shows a signal while a collective blocks."""
         if self._pipe:
             with suppress(OSError):

@@ -7,12 +7,16 @@ from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
+from fsspec import AbstractFileSystem
+
 from lightning_preempt._store.threads import with_timeout
 
 Bytes = bytes | bytearray | memoryview
 
 
 class Backend(ABC):
+    """What a kind of store must do. `Store` adds the retries and the error messages."""
+
     @abstractmethod
     def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> str | None:
         """Returns once the object is durable, with its version if the store can copy objects."""
@@ -119,7 +123,7 @@ class Folder(Backend):
 class Filesystem(Backend):
     """Any fsspec filesystem, taken to have real folders. Calls nothing that globs or that commits half a file."""
 
-    def __init__(self, fs: Any) -> None:
+    def __init__(self, fs: AbstractFileSystem) -> None:
         self._fs = fs
 
     def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
@@ -149,6 +153,6 @@ class Filesystem(Backend):
     def delete(self, path: str, timeout: float) -> None:
         self._call("rmdir" if path.endswith("/") else "rm_file", path, timeout)
 
-    def _call(self, method: str, path: str, timeout: float, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: str, path: str, timeout: float, *args: object, **kwargs: object) -> Any:
         path = self._fs._strip_protocol(path)
         return with_timeout(lambda: getattr(self._fs, method)(path, *args, **kwargs), timeout)

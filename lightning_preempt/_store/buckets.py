@@ -7,7 +7,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
-from fsspec.asyn import sync
+from fsspec.asyn import AsyncFileSystem, sync
 
 from lightning_preempt._store.backends import Backend, Bytes
 
@@ -38,7 +38,7 @@ class _Chunks(io.RawIOBase):
         self._position = offset + (0, self._position, len(self))[whence]
         return self._position
 
-    def readinto(self, buffer: Any) -> int:
+    def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
         skip, filled = self._position, 0
         for chunk in self._chunks:
             piece = chunk[skip : skip + len(buffer) - filled]
@@ -52,7 +52,7 @@ class _Chunks(io.RawIOBase):
 class Bucket(Backend):
     """Flat names, server-side copies, and calls that a timeout cancels."""
 
-    _fs: Any
+    _fs: AsyncFileSystem
     _cloud: str
     _copying_uploads: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(6), compare=False)
 
@@ -129,6 +129,6 @@ class Bucket(Backend):
             if getattr(error.__cause__, "error_code", None) == "ContainerNotFound":
                 raise
 
-    def _call(self, method: str, path: str, timeout: float, *args: Any, **kwargs: Any) -> Any:
+    def _call(self, method: str, path: str, timeout: float, *args: object, **kwargs: object) -> Any:
         coroutine = getattr(self._fs, f"_{method}")
         return sync(self._fs.loop, coroutine, self._fs._strip_protocol(path), *args, timeout=timeout, **kwargs)

@@ -64,7 +64,7 @@ def _verified(folder: Store, name: str, read: Callable[[], T]) -> T:
         try:
             return read()
         except DamagedCheckpointError:
-            return read()  # The bytes may have been harmed on the way, which is no damage to the checkpoint.
+            return read()  # The bytes may have been corrupted in transit, which is no damage to the checkpoint.
     except MissingObjectError:
         raise _missing(folder, name) from None
 

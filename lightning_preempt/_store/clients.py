@@ -45,7 +45,7 @@ def require_driver(url: str) -> None:
         raise ConfigurationError(f"Nothing installed here can open {scheme}:// URLs. {fix}") from None
 
 
-def connect(url: str, storage_options: Mapping[str, Any]) -> Backend:
+def connect(url: str, storage_options: Mapping[str, object]) -> Backend:
     scheme = scheme_of(url)
     if not scheme:
         return Folder()
@@ -53,7 +53,7 @@ def connect(url: str, storage_options: Mapping[str, Any]) -> Backend:
     if not cloud:
         return Filesystem(fsspec.url_to_fs(url, **{**storage_options, "use_listings_cache": False})[0])
     _keep_off_global_generator(cloud)
-    options = {**storage_options, "use_listings_cache": False}
+    options: dict[str, Any] = {**storage_options, "use_listings_cache": False}
     # `Store` does the retrying. The clients' own goes on for minutes and hides the cause behind a timeout.
     if cloud == "s3":
         theirs = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
@@ -77,6 +77,6 @@ def _keep_off_global_generator(cloud: str) -> None:
                 names["uuid"] = SimpleNamespace(**{**vars(uuid), "uuid1": uuid.uuid4})
 
 
-def _private_draws() -> dict[str, Any]:
+def _private_draws() -> dict[str, object]:
     generator = random.SystemRandom()
     return {name: getattr(generator, name) for name in ("random", "uniform", "randint", "randrange", "shuffle")}

@@ -5,12 +5,13 @@ import errno
 import os
 import re
 from collections.abc import Iterator, Mapping
-from typing import Any
 
 from lightning_preempt._log import printable
 
 
 class Failure(enum.Enum):
+    """Why a request failed, in the words that the message uses."""
+
     MISSING = "not found"
     NO_CONTAINER = "the bucket or container does not exist"
     DENIED = "access denied"
@@ -58,7 +59,7 @@ def advice(failure: Failure, cloud: str | None) -> str:
     }.get(failure, "Check that the path is a folder and can be written.")
 
 
-def describe(error: BaseException, storage_options: Mapping[str, Any]) -> str:
+def describe(error: BaseException, storage_options: Mapping[str, object]) -> str:
     """One line about `error` that is safe to log."""
     if isinstance(error, TimeoutError) and not str(error):
         return "no answer in time"
@@ -86,7 +87,7 @@ def _is_denial(error: BaseException) -> bool:
     )
 
 
-def _secrets(options: Mapping[str, Any]) -> Iterator[str]:
+def _secrets(options: Mapping[str, object]) -> Iterator[str]:
     for name, value in options.items():
         if isinstance(value, Mapping):
             yield from _secrets(value)

@@ -2,27 +2,36 @@
 
 import json
 import secrets
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from contextlib import suppress
 from dataclasses import dataclass
-from typing import Any, NamedTuple
+from typing import NamedTuple, TypedDict, cast
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
 from lightning_preempt._store import checkpoint, names
-from lightning_preempt._store.files import Files
-from lightning_preempt._store.manifest import Manifest
+from lightning_preempt._store.chunks import ChunkStore
+from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary
 from lightning_preempt._store.names import Attempt, CheckpointName
-from lightning_preempt._store.retention import expendable
 from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
 from lightning_preempt._store.threads import in_parallel
 
 
 @dataclass(frozen=True)
 class History:
-    """A job as one look at the store found it."""
+    """A job as one listing found it."""
 
     files: dict[CheckpointName, dict[str, int]]
     recorded_attempts: list[Attempt]
+
+    @classmethod
+    def parse(cls, checkpoints: Mapping[str, int], attempts: Iterable[str]) -> "History":
+        """From the listings of `_checkpoints` and `_attempts`."""
+        files: dict[CheckpointName, dict[str, int]] = {}
+        for key, size in checkpoints.items():
+            folder, _, file = key.partition("/")
+            if name := CheckpointName.parse(folder):
+                files.setdefault(name, {})[file] = size
+        return cls(files, sorted(filter(None, (Attempt.parse(key.removesuffix(".json")) for key in attempts))))
 
     @property
     def committed(self) -> list[CheckpointName]:
@@ -51,101 +60,111 @@ class History:
         return 1 + max((name.sequence for name in self.files), default=0)
 
 
-class _Facts(NamedTuple):
+class _RetentionInfo(NamedTuple):
+    """What pruning needs of a manifest."""
+
     is_finite: bool = False
     chunks: Collection[str] = ()
     is_newer_format: bool = False
 
 
-Records = dict[Attempt, tuple[dict[str, Any], dict[str, Any]]]  # How each began and ended, as far as is known.
+class AttemptEnd(AttemptTotals, total=False):
+    """The record of how an attempt ended."""
+
+    outcome: str
+    step: int
+    time: float
+
+
+AttemptStart = TypedDict(
+    "AttemptStart",
+    {"step": int, "name": str | None, "restoring_seconds": float, "event_files": list[str], "time": float, "ranks": int,
+     "from": str | None, "from_summary": Summary},
+    total=False,
+)  # fmt: skip
+Records = dict[Attempt, tuple[AttemptStart, AttemptEnd]]  # Either is empty where it is missing or torn.
 _START_NUMBERS = ("step", "time", "ranks", "restoring_seconds")
 _END_NUMBERS = ("step", "seconds", "saving_seconds")
 
 
 class Job:
+    """Reads, writes and deletes what lies in one job's folder. What to keep is for its callers to say."""
+
     def __init__(self, store: Store) -> None:
         self.store = store
-        self._facts: dict[CheckpointName, _Facts] = {}  # Manifests never change, so each is read once.
+        self._retention_info: dict[CheckpointName, _RetentionInfo] = {}  # Manifests never change, so each is read once.
 
     def folder(self, name: CheckpointName) -> Store:
         return self.store / f"{names.CHECKPOINTS}/{name}"
 
     def history(self) -> History:
-        files: dict[CheckpointName, dict[str, int]] = {}
-        for key, size in (self.store / names.CHECKPOINTS).list().items():
-            folder, _, file = key.partition("/")
-            if name := CheckpointName.parse(folder):
-                files.setdefault(name, {})[file] = size
-        return History(files, self.recorded_attempts())
+        return History.parse((self.store / names.CHECKPOINTS).list(), (self.store / names.ATTEMPTS).list())
 
     def recorded_attempts(self) -> list[Attempt]:
-        attempts = (Attempt.parse(key.removesuffix(".json")) for key in (self.store / names.ATTEMPTS).list())
-        return sorted(attempt for attempt in attempts if attempt)
+        return History.parse({}, (self.store / names.ATTEMPTS).list()).recorded_attempts
 
-    def claim(self, attempt: Attempt, record: Mapping[str, Any]) -> None:
+    def claim(self, attempt: Attempt, record: AttemptStart) -> None:
         """From here on, older attempts that are still alive stop when they see this record."""
         self.store.put(f"{names.ATTEMPTS}/{attempt}.json", json.dumps(record).encode())
 
-    def record_end(self, attempt: Attempt, record: Mapping[str, Any]) -> None:
+    def record_end(self, attempt: Attempt, record: AttemptEnd) -> None:
         self.store.put(f"{names.ATTEMPTS}/{attempt}-end.json", json.dumps(record).encode())
 
     def records(self) -> Records:
         folder = self.store / names.ATTEMPTS
 
-        def read(key: str, numbers: Collection[str]) -> dict[str, Any]:
+        def read(key: str, numbers: Collection[str]) -> object:
             with suppress(MissingObjectError, ValueError):  # A kill may have torn it, and it has no checksum.
                 record = json.loads(folder.get(key))
                 if isinstance(record, dict) and all(isinstance(record.get(name), int | float) for name in numbers):
                     return record
             return {}
 
-        def read_both(attempt: Attempt) -> tuple[dict[str, Any], dict[str, Any]]:
-            return read(f"{attempt}.json", _START_NUMBERS), read(f"{attempt}-end.json", _END_NUMBERS)
+        def read_both(attempt: Attempt) -> tuple[AttemptStart, AttemptEnd]:
+            start, end = read(f"{attempt}.json", _START_NUMBERS), read(f"{attempt}-end.json", _END_NUMBERS)
+            return cast(AttemptStart, start), cast(AttemptEnd, end)
 
         attempts = self.recorded_attempts()
         return dict(zip(attempts, in_parallel(read_both, attempts, PARALLEL_REQUESTS), strict=True))
 
     def note_manifest(self, name: CheckpointName, manifest: Manifest) -> None:
-        self._facts[name] = _Facts(manifest.is_finite, manifest.chunks)
+        self._retention_info[name] = _RetentionInfo(manifest.is_finite, manifest.chunks)
 
-    def prune(self, newest: CheckpointName, keep_last: int, damaged: Collection[CheckpointName] = ()) -> None:
-        """Call once `newest` is committed."""
-        history = self.history()
-        usable = dict.fromkeys(name for name in history.candidates(newest.fit) if name not in damaged)
-        healthy = next((name for name in usable if name <= newest and self._facts_of(name).is_finite), None)
-        candidates = expendable(history.files, usable, newest, keep_last, healthy)
-        doomed = [name for name in candidates if not self._facts_of(name).is_newer_format]
+    def retention_info(self, name: CheckpointName, history: History) -> _RetentionInfo:
+        if name not in self._retention_info:
+            try:
+                self.note_manifest(name, checkpoint.read_manifest(self.folder(name), history.files[name]))
+            except (CheckpointNotFoundError, DamagedCheckpointError):
+                self._retention_info[name] = _RetentionInfo()
+            except IncompatibleCheckpointError:
+                self._retention_info[name] = _RetentionInfo(is_newer_format=True)
+        return self._retention_info[name]
+
+    def prune(self, history: History, expendable: Iterable[CheckpointName], newest: CheckpointName) -> None:
+        """Deletes `expendable`, except for newer formats, and then the synced files that nothing names any more."""
+        doomed = [name for name in expendable if not self.retention_info(name, history).is_newer_format]
         for name in doomed:
             checkpoint.delete(self.folder(name), history.files[name])
-        gone = [self._facts.pop(name) for name in doomed]
-        if doomed and any(facts.chunks for facts in (*gone, self._facts_of(newest))):
-            self.collect_garbage(newest.attempt)
+        gone = [self._retention_info.pop(name) for name in doomed]
+        if doomed and any(info.chunks for info in (*gone, self._retention_info[newest])):
+            kept = {name: files for name, files in history.files.items() if name not in doomed}
+            self.collect_garbage(History(kept, history.recorded_attempts), newest.attempt)
 
-    def collect_garbage(self, attempt: Attempt) -> None:
-        """Deletes the chunks of synced files, stored by `attempt` or earlier, that no checkpoint names."""
-        facts = in_parallel(self._facts_of, self.history().committed, PARALLEL_REQUESTS)
-        if not any(each.is_newer_format for each in facts):
-            Files(self.store).collect_garbage((chunk for each in facts for chunk in each.chunks), attempt)
+    def collect_garbage(self, history: History, attempt: Attempt) -> None:
+        """Deletes the chunks of synced files, stored by `attempt` or earlier, that no checkpoint in `history` names."""
+        kept = in_parallel(lambda name: self.retention_info(name, history), history.committed, PARALLEL_REQUESTS)
+        if not any(info.is_newer_format for info in kept):
+            ChunkStore(self.store).collect_garbage((chunk for info in kept for chunk in info.chunks), attempt)
 
     def delete(self) -> None:
         """Deletes all that we wrote for this job, and nothing else."""
         history = self.history()
         for name, files in sorted(history.files.items()):
             checkpoint.delete(self.folder(name), files)
-        Files(self.store).collect_garbage(())
+        ChunkStore(self.store).collect_garbage(())
         for attempt in history.recorded_attempts:
             self.store.delete(f"{names.ATTEMPTS}/{attempt}-end.json")
             self.store.delete(f"{names.ATTEMPTS}/{attempt}.json")
         for folder in (names.CHECKPOINTS, names.FILES, names.ATTEMPTS):
             (self.store / folder).delete_if_empty()
         self.store.delete_if_empty()
-
-    def _facts_of(self, name: CheckpointName) -> _Facts:
-        if name not in self._facts:
-            try:
-                self.note_manifest(name, checkpoint.read_manifest(self.folder(name)))
-            except (CheckpointNotFoundError, DamagedCheckpointError):
-                self._facts[name] = _Facts()
-            except IncompatibleCheckpointError:
-                self._facts[name] = _Facts(is_newer_format=True)
-        return self._facts[name]

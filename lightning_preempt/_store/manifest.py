@@ -5,7 +5,7 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypedDict
 
 import xxhash
 
@@ -23,6 +23,8 @@ _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{32})","manifest":(.*)\}', re.D
 
 
 class File(NamedTuple):
+    """A shard or a state file."""
+
     size: int
     checksum: str
 
@@ -37,6 +39,8 @@ class Piece(NamedTuple):
 
 
 class StoredTensor(NamedTuple):
+    """A whole tensor, and where its pieces lie."""
+
     dtype: str
     itemsize: int
     shape: tuple[int, ...]
@@ -48,21 +52,45 @@ class StoredTensor(NamedTuple):
 
 
 class SyncedFile(NamedTuple):
+    """One version of a local file, as names in `_files`."""
+
     size: int
     chunks: list[str]
 
 
-Tensors = dict[str, StoredTensor]
-Synced = dict[str, dict[str, SyncedFile]]  # By local folder, and by path within it.
+class AttemptTotals(TypedDict, total=False):
+    """What an attempt has spent so far, for `status`."""
+
+    seconds: float
+    saving_seconds: float
+    saves: int
+
+
+class Summary(TypedDict, total=False):
+    """What can be known of a checkpoint without loading it. The plugin writes only `step`, `finite` and `time`."""
+
+    step: int
+    epoch: int
+    finished: bool
+    trained_seconds: float
+    attempt: AttemptTotals
+    finite: bool
+    time: float
+
+
+TensorTable = dict[str, StoredTensor]
+SyncedFolders = dict[str, dict[str, SyncedFile]]  # By local folder, and by path within it.
 
 
 @dataclass
 class Manifest:
-    summary: dict[str, Any]
+    """The contents of `manifest.json`."""
+
+    summary: Summary
     files: dict[str, File]
-    shared: Tensors
-    private: list[Tensors]  # One table a rank.
-    synced: Synced = field(default_factory=dict)
+    shared: TensorTable
+    private: list[TensorTable]  # One table a rank.
+    synced: SyncedFolders = field(default_factory=dict)
 
     @property
     def chunks(self) -> set[str]:
@@ -132,7 +160,7 @@ def _parse(content: Any) -> Manifest:
     return manifest
 
 
-def _parse_synced(files: Any) -> dict[str, SyncedFile]:
+def _parse_synced(files: dict[str, tuple[object, list[str]]]) -> dict[str, SyncedFile]:
     synced = {path: SyncedFile(_natural(size), list(chunks)) for path, (size, chunks) in files.items()}
     for path, file in synced.items():
         _require(not {"", ".", ".."} & set(path.split("/")) and "\0" not in path, "a path leaves its folder")
@@ -140,11 +168,11 @@ def _parse_synced(files: Any) -> dict[str, SyncedFile]:
     return synced
 
 
-def _parse_tensors(table: Any) -> Tensors:
+def _parse_tensors(table: dict[str, list[Any]]) -> TensorTable:
     return {name: _parse_tensor(*entry) for name, entry in table.items()}
 
 
-def _parse_tensor(dtype: Any, itemsize: Any, shape: Any, pieces: Any) -> StoredTensor:
+def _parse_tensor(dtype: object, itemsize: object, shape: object, pieces: list[list[object]]) -> StoredTensor:
     boxes = [Piece(str(file), _natural(start), _shape(offset), _shape(size)) for file, start, offset, size in pieces]
     tensor = StoredTensor(str(dtype), _natural(itemsize), _shape(shape), boxes)
     _require(tensor.itemsize in (1, 2, 4, 8, 16), "an item size is impossible")
@@ -166,14 +194,16 @@ def _check_pieces_fit_files(manifest: Manifest) -> None:
             _require(piece.start + size <= room and claimed[piece.file] <= room, "a piece lies outside its file")
 
 
-def _shape(value: Any) -> tuple[int, ...]:
-    _require(isinstance(value, list) and len(value) <= _MAX_DIMENSIONS, "a shape is impossible")
+def _shape(value: object) -> tuple[int, ...]:
+    if not isinstance(value, list) or len(value) > _MAX_DIMENSIONS:
+        raise ValueError("a shape is impossible")
     return tuple(map(_natural, value))
 
 
-def _natural(value: Any) -> int:
-    _require(type(value) is int and 0 <= value < 1 << 62, "a number is out of range")
-    return int(value)
+def _natural(value: object) -> int:
+    if type(value) is not int or not 0 <= value < 1 << 62:
+        raise ValueError("a number is out of range")
+    return value
 
 
 def _require(condition: bool, problem: str) -> None:

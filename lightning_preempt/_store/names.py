@@ -47,6 +47,10 @@ class CheckpointName:
     def __str__(self) -> str:
         return f"{self.attempt}-fit{self.fit}-seq{self.sequence}-step{self.step}"
 
+    def replaces(self, other: "CheckpointName") -> bool:
+        """Whether `other` is an earlier checkpoint of the same training."""
+        return other < self and (other.attempt.line, other.fit) == (self.attempt.line, self.fit)
+
     @classmethod
     def parse(cls, name: str) -> "CheckpointName | None":
         match = _CHECKPOINT.fullmatch(name)

@@ -1,10 +1,10 @@
-"""The one door to storage: every call is bounded in time, retried by one policy, and fails in plain words."""
+"""All requests to storage. Every call is bounded in time, retried by one policy, and fails in plain words."""
 
 import random
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
-from typing import Any, TypeVar
+from typing import TypeVar
 
 import tenacity
 
@@ -26,15 +26,17 @@ _jitter = random.SystemRandom()  # The global generator belongs to the training.
 
 
 @dataclass(frozen=True)
-class Patience:
+class RetryPolicy:
+    """How long one try of a request may take, and how often it is tried."""
+
     seconds: float
     tries: int
     first_pause: float = 0.25
 
 
-NORMAL = Patience(seconds=60, tries=5)
-PARTING = Patience(seconds=1, tries=1)
-BRIEF = Patience(seconds=10, tries=3)
+DEFAULT_RETRIES = RetryPolicy(seconds=60, tries=5)
+SHORT_TIMEOUTS = RetryPolicy(seconds=1, tries=1)
+FEW_RETRIES = RetryPolicy(seconds=10, tries=3)
 
 
 class MissingObjectError(StoreError):
@@ -47,12 +49,12 @@ class Store:
 
     url: str
     backend: Backend = field(repr=False)
-    storage_options: Mapping[str, Any] = field(repr=False)
-    patience: Patience
+    storage_options: Mapping[str, object] = field(repr=False)
+    retries: RetryPolicy
     on_retry: Callable[[], None] = field(default=lambda: None, repr=False)
 
     @classmethod
-    def open(cls, url: str, storage_options: Mapping[str, Any] | None = None) -> "Store":
+    def open(cls, url: str, storage_options: Mapping[str, object] | None = None) -> "Store":
         """`url` comes from `urls.normalize`."""
         options = storage_options or {}
         clients.require_driver(url)
@@ -61,7 +63,7 @@ class Store:
         except Exception as error:
             cause = describe(error, options)
         else:
-            return cls(url, backend, options, NORMAL)
+            return cls(url, backend, options, DEFAULT_RETRIES)
         fix = advice(Failure.DENIED, CLOUDS.get(scheme_of(url)))
         raise StoreError(f"Cannot connect to {printable(url)} ({cause}). {fix}")
 
@@ -71,11 +73,11 @@ class Store:
     def __truediv__(self, key: str) -> "Store":
         return replace(self, url=self._path(key))
 
-    def briefly(self) -> "Store":
-        return replace(self, patience=BRIEF)
+    def with_few_retries(self) -> "Store":
+        return replace(self, retries=FEW_RETRIES)
 
-    def in_parting(self) -> "Store":
-        return replace(self, patience=PARTING)
+    def with_short_timeouts(self) -> "Store":
+        return replace(self, retries=SHORT_TIMEOUTS)
 
     def reporting_retries(self, on_retry: Callable[[], None]) -> "Store":
         return replace(self, on_retry=on_retry)
@@ -97,7 +99,7 @@ class Store:
         if source.backend != self.backend:
             return None
         try:
-            return self.backend.copy(source._path(source_key), version, self._path(key), size, self.patience.seconds)
+            return self.backend.copy(source._path(source_key), version, self._path(key), size, self.retries.seconds)
         except Exception:
             return None
 
@@ -112,22 +114,22 @@ class Store:
     def delete_if_empty(self) -> None:
         """Removes the folder itself, where the store has folders."""
         with suppress(Exception):
-            self.backend.delete(self._path(""), self.patience.seconds)
+            self.backend.delete(self._path(""), self.retries.seconds)
 
     def _path(self, key: str) -> str:
         return f"{self.url}{key}" if self.url.endswith("/") else f"{self.url}/{key}"
 
     def _try(self, verb: str, size: int, operation: Callable[[float], T]) -> T:
-        pause = self.patience.first_pause
+        pause = self.retries.first_pause
         retrying = tenacity.Retrying(
             retry=tenacity.retry_if_exception(_is_worth_retrying),
-            stop=tenacity.stop_after_attempt(self.patience.tries),
+            stop=tenacity.stop_after_attempt(self.retries.tries),
             wait=lambda state: pause * 2 ** (state.attempt_number - 1) * _jitter.uniform(1, 2),
             before_sleep=lambda _: self.on_retry(),
             reraise=True,
         )
         try:
-            return retrying(operation, self.patience.seconds + size / _SLOWEST_BYTES_PER_SECOND)
+            return retrying(operation, self.retries.seconds + size / _SLOWEST_BYTES_PER_SECOND)
         except Exception as error:
             failure, cause = classify(error), describe(error, self.storage_options)
         # Raised out here, so that the client's exception, which may quote a token, is not chained to ours.

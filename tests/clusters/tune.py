@@ -12,8 +12,8 @@ from ray import tune
 
 from lightning_preempt import PreemptCheckpoint, list_checkpoints
 from tests.support.damage import flip
+from tests.support.train import report
 from tests.support.training import At, Model, digest, loader, settle
-from tests.ways_in.train import report
 
 
 def train(width, *callbacks):

@@ -6,11 +6,11 @@ import shutil
 
 import pytest
 
+from lightning_preempt._io.writer import Writer
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.backends import Folder
-from lightning_preempt._transfer.writer import Writer
-from tests.faults.operations import before_each_operation
 from tests.support.damage import flip, folders
+from tests.support.operations import before_each_operation
 from tests.support.processes import Launch, kill_job, note
 from tests.support.training import Script, kill_at, steps
 
@@ -90,9 +90,9 @@ def test_job_resumes_from_its_newest_commit(tmp_path, fault):
 def test_sweep_catches_a_marker_written_too_early(tmp_path, monkeypatch):
     upload = Writer._upload
 
-    def marker_first(self, share, folder, stored):
+    def marker_first(self, shards, folder, *rest):
         folder.put(names.MARKER)
-        return upload(self, share, folder, stored)
+        return upload(self, shards, folder, *rest)
 
     monkeypatch.setattr(Writer, "_upload", marker_first)
     with pytest.raises(AssertionError, match="did not resume from the newest commit"):

@@ -8,11 +8,11 @@ from contextlib import ExitStack
 
 import pytest
 
+from lightning_preempt._io import plan
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.store import Store
-from lightning_preempt._tensors import plan
-from tests.faults.operations import IS_SOAK
 from tests.support.link import Link
+from tests.support.operations import IS_SOAK
 from tests.support.training import Model, Script, loader
 from tests.support.waiting import wait_until
 

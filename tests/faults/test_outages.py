@@ -10,7 +10,7 @@ from lightning_preempt._store.backends import Folder
 from tests.support.damage import contents, folders
 from tests.support.link import Link
 from tests.support.processes import Launch, note
-from tests.support.training import At, Script, kill_at, loader, preempt_of, settle, steps
+from tests.support.training import At, Script, kill_at, loader, manager_of, settle, steps
 from tests.support.waiting import wait_until
 
 SCRIPT = Script(val=None)
@@ -57,7 +57,7 @@ def test_training_goes_on_and_saving_resumes(kind, fault, start_server, open_pla
 def test_training_does_not_wait_for_a_failing_store(tmp_path):
     def hang_after_one_error(trainer):
         def write(self, path, chunks):
-            if not preempt_of(trainer)._session._pacer._saver.is_troubled:
+            if not manager_of(trainer).status().is_store_failing:
                 raise OSError(errno.EIO, "Input/output error")
             wait_until(lambda: trainer.global_step == 12)
             note("in flight", path.split("-step")[-1].split("/")[0])

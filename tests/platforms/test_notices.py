@@ -110,7 +110,7 @@ def test_protocol(service, cloud, event, certain):
 def test_notice_saves_at_once_and_training_goes_on(service, tmp_path, event, saved, ranks):
     def announce(trainer):
         service.event_file.write_text(event)
-        wait_until(lambda: preempt_of(trainer)._session._alerts.urgency())
+        wait_until(lambda: preempt_of(trainer)._fit.monitor.level())
 
     patient = [At(step, settle, rank=None) for step in range(10, 13)]
     script = Script(train=lambda: loader(16 * ranks), val=None, ranks=ranks)

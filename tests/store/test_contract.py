@@ -13,8 +13,8 @@ from lightning_preempt import (
     list_checkpoints,
     load_checkpoint,
 )
+from lightning_preempt._io import plan
 from lightning_preempt._store.store import MissingObjectError, Store
-from lightning_preempt._tensors import plan
 
 
 @pytest.fixture(params=["folder", "memory", "azure", "gcs", "s3"])

@@ -10,7 +10,7 @@ from contextlib import suppress
 from pathlib import Path
 
 ROOT = Path(__file__).parents[2]
-TRAIN = str(ROOT / "tests/ways_in/train.py")
+TRAIN = str(ROOT / "tests/support/train.py")
 
 
 def reports(text):

@@ -1,7 +1,9 @@
+import json
 from pathlib import Path
 
 from lightning_preempt import list_checkpoints
 from lightning_preempt._store.backends import Folder
+from lightning_preempt._store.manifest import seal
 from tests.support.processes import note
 from tests.support.training import JOB
 
@@ -23,6 +25,10 @@ def truncate(path):
 
 def empty(path):
     path.write_bytes(b"")
+
+
+def make_newer(folder):
+    (folder / "manifest.json").write_bytes(seal(json.dumps({"format": 99}).encode()))
 
 
 def contents(folder):

@@ -1,5 +1,6 @@
 """Runs a function as a job: one forked process a rank, in a process group of its own."""
 
+import gc
 import json
 import logging
 import multiprocessing
@@ -46,6 +47,7 @@ class Launch:
     def _enter(self, main, rank, ranks, port, group):
         global _notes
         os.setpgid(0, group)
+        gc.freeze()  # Or a collection would touch, and so copy, every page of the test process.
         _notes = os.open(self._path / str(rank), os.O_WRONLY | os.O_APPEND)
         sys.stdout = sys.stderr = open(self._path / "output", "a", buffering=1)  # noqa: SIM115
         os.dup2(sys.stdout.fileno(), 1)

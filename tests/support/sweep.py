@@ -5,21 +5,21 @@ import shutil
 from pathlib import Path
 
 from lightning_preempt import list_checkpoints
-from lightning_preempt._fit import pacer
+from lightning_preempt._fit import controller
 from tests.support.training import JOB, kill_at, steps
 
-DOUBT = "may no longer be bit-identical"
+CAVEAT = "may no longer be bit-identical"
 
 
 def save_before_every_validation():
-    """As a warning during each would make it."""
+    """As a preemption during each would make it."""
 
-    class Eager(pacer.Vigil):
+    class Eager(controller.ValidationWatcher):
         def __init__(self, *arguments, **options):
             super().__init__(*arguments, **options)
             self.upload()
 
-    pacer.SHORT_VALIDATION_SECONDS, pacer.Vigil = -1, Eager
+    controller.SHORT_VALIDATION_SECONDS, controller.ValidationWatcher = -1, Eager
 
 
 def history(run, rank):
@@ -37,7 +37,7 @@ def assert_continues(run, reference, step, ranks):
         assert all(event in seen for event in expected if event[0].startswith("batch") and event[1][0] > step)
 
 
-def assert_exact_everywhere(script, folder, *, doubt=None, stride=1):
+def assert_exact_everywhere(script, folder, *, caveat=None, stride=1):
     reference = script.launch().ok()
     whole = script.launch(folder / "whole", keep_last=1000, before=save_before_every_validation).ok()
     assert_continues(whole, reference, 0, script.ranks)
@@ -51,7 +51,7 @@ def assert_exact_everywhere(script, folder, *, doubt=None, stride=1):
         assert f"from step {found.step}," in run.output
         assert_continues(run, reference, found.step, script.ranks)
         assert "not resumable" not in run.output
-        assert DOUBT not in run.output or (doubt and doubt in run.output), run.output
+        assert CAVEAT not in run.output or (caveat and caveat in run.output), run.output
     assert_exact_through_kills(script, folder / "chain", reference, reached)
 
 

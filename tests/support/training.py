@@ -14,7 +14,6 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_preempt import PreemptCheckpoint, list_checkpoints
 from tests.support.processes import Launch, kill_job, note
-from tests.support.waiting import wait_until
 
 JOB = "job"
 
@@ -122,9 +121,13 @@ def preempt_of(trainer):
     return next(callback for callback in trainer.callbacks if isinstance(callback, PreemptCheckpoint))
 
 
+def manager_of(trainer):
+    return preempt_of(trainer)._fit.controller.manager
+
+
 def settle(trainer):
     """Waits for the save in flight."""
-    wait_until(lambda: not preempt_of(trainer)._session._pacer._saver.busy)
+    assert manager_of(trainer).wait(60)
 
 
 def kill_at(step, hook="on_train_batch_end"):

@@ -1,0 +1,63 @@
+"""The folders that the user names in `sync_dirs`."""
+
+import itertools
+import os
+import shutil
+from collections.abc import Collection, Iterator
+
+from lightning_preempt._artifacts.source import ASIDE_SUFFIX, ArtifactSource, set_aside
+from lightning_preempt._log import counted, log, printable
+from lightning_preempt._store.chunks import PARTIAL_SUFFIX
+
+MAX_FOLDER_BYTES = 10 << 30
+MAX_FOLDER_FILES = 10_000
+
+
+class UserFolder(ArtifactSource):
+    """One of `sync_dirs`. It may be large, so it is walked in the background and not at the boundary."""
+
+    PREFIX = "folder:"
+    is_listed_in_background = True
+
+    def __init__(self, typed: str, folder: str, not_below: Collection[str], others: Collection[ArtifactSource]) -> None:
+        super().__init__(self.PREFIX + typed, folder)
+        self._not_below, self._others = not_below, others
+        self._has_warned = False
+
+    def files(self) -> list[str]:
+        found, room = sorted(self._walk(self.folder)), MAX_FOLDER_BYTES
+        kept = [path for size, path in found[:MAX_FOLDER_FILES] if (room := room - size) >= 0]
+        if len(kept) < len(found) and not self._has_warned:
+            self._has_warned = True
+            log.warning(
+                f"{printable(self.folder)} is over the limit of sync_dirs ({MAX_FOLDER_BYTES >> 30} GiB, "
+                f"{MAX_FOLDER_FILES} files). Left out: the largest {counted(len(found) - len(kept), 'file')}."
+            )
+        return kept
+
+    def leaves_alone(self, path: str) -> bool:
+        is_ours = ASIDE_SUFFIX in os.path.basename(path) or path.endswith(PARTIAL_SUFFIX)
+        return is_ours or any(source.owns(path) for source in self._others)
+
+    def install(self, fetched: str, path: str) -> None:
+        """The local file may hold something that was never stored."""
+        spare = (f"{path}{ASIDE_SUFFIX}{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+        aside = next(name for name in spare if not os.path.lexists(name))
+        is_plain_file = os.path.isfile(path) and not os.path.islink(path) and os.stat(path).st_nlink == 1
+        if is_plain_file and os.access(path, os.W_OK):
+            # In place, because the script may have it open already, as it does a log.
+            set_aside(path, aside, shutil.copy2)
+            shutil.copyfile(fetched, path)
+        else:
+            set_aside(path, aside, os.rename)
+            os.replace(fetched, path)
+
+    def _walk(self, top: str) -> Iterator[tuple[int, str]]:
+        for folder, below, files in os.walk(top):
+            below[:] = [name for name in below if os.path.join(folder, name) not in self._not_below]
+            for path in (os.path.join(folder, name) for name in files):
+                if os.path.isfile(path) and not os.path.islink(path) and not self.leaves_alone(path):
+                    try:
+                        yield os.path.getsize(path), path
+                    except FileNotFoundError:
+                        continue

@@ -1,0 +1,102 @@
+"""Finds the run's local files, and brings them back after a resume."""
+
+import os
+from collections.abc import Set
+
+from lightning_preempt._artifacts.folders import UserFolder
+from lightning_preempt._artifacts.source import ArtifactSource
+from lightning_preempt._artifacts.sources import TensorBoardHistory, find_sources
+from lightning_preempt._artifacts.uploader import ArtifactUploader
+from lightning_preempt._bases import Trainer
+from lightning_preempt._errors import DamagedCheckpointError, StoreError
+from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._io.reader import Checkpoint
+from lightning_preempt._log import counted, log, printable
+from lightning_preempt._patches import Patches
+from lightning_preempt._settings import Settings
+from lightning_preempt._store.chunks import ChunkStore, is_same
+from lightning_preempt._store.job import Job
+from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
+
+
+class ArtifactRestorer:
+    """Matches the stored files to this attempt's sources. Rank 0 fetches them."""
+
+    def __init__(self, trainer: Trainer, settings: Settings, job: Job, patches: Patches) -> None:
+        self._job, self._chunks = job, ChunkStore(job.store)
+        artifacts = find_sources(trainer, patches) if settings.sync_artifacts else {}
+        folders = [
+            UserFolder(typed, folder, not_below={settings.dirpath, settings.job_url}, others=artifacts.values())
+            for typed, folder in settings.sync_dirs.items()
+        ]
+        # The folders come first, so that a stale copy in one never replaces a logger's own.
+        self._sources = {**{folder.key: folder for folder in folders}, **artifacts}
+        self._restored: SyncedFolders = {}
+        self.event_files: list[str] = []  # This attempt's, for its record.
+
+    def restore(self, checkpoint: Checkpoint | None, ranks: Ranks) -> None:
+        """Every rank must call this."""
+        synced = self._follow_moves(checkpoint.manifest.synced) if checkpoint else {}
+        ranks.on_first(lambda: self._restore(synced))
+        for key in synced.keys() & self._sources.keys():
+            assert checkpoint is not None
+            self._sources[key].adapt(checkpoint.state)
+
+    def uploader(self) -> ArtifactUploader:
+        return ArtifactUploader(self._chunks, self._sources, self._restored)
+
+    def _follow_moves(self, synced: SyncedFolders) -> SyncedFolders:
+        """A scratch folder's path often changes with each attempt, all but its last part."""
+
+        def folders_named(name: str, keys: Set[str]) -> list[str]:
+            paths = {key: key.removeprefix(UserFolder.PREFIX) for key in keys if key.startswith(UserFolder.PREFIX)}
+            return [key for key, path in paths.items() if os.path.basename(path) == name]
+
+        synced = dict(synced)
+        for name in {os.path.basename(source.folder) for source in self._sources.values()}:
+            old = folders_named(name, synced.keys() - self._sources.keys())
+            new = folders_named(name, self._sources.keys() - synced.keys())
+            if len(old) == len(new) == 1:
+                synced[new[0]] = synced.pop(old[0])
+        return synced
+
+    def _restore(self, synced: SyncedFolders) -> None:
+        self._restored = {key: held for key, held in synced.items() if held and key not in self._sources}
+        for key, held in self._restored.items():
+            log.warning(
+                f"Not restoring {counted(len(held), 'file')} of {printable(key)}, which this attempt does not sync. "
+                "They stay in the store for one that does."
+            )
+        boards = [source for source in self._sources.values() if isinstance(source, TensorBoardHistory)]
+        self.event_files = [os.path.basename(path) for board in boards if (path := board.newest_file())]
+        for key, source in self._sources.items():
+            self._restored[key] = {
+                name: file for name, file in synced.get(key, {}).items() if self._fetch(source, name, file)
+            }
+            paths = [os.path.join(source.folder, name) for name in self._restored[key]]
+            source.restored(paths)
+            if isinstance(source, TensorBoardHistory) and len(source.files()) > len(paths) + 1:
+                source.hide(self._earlier_event_files(), except_for=paths)
+
+    def _earlier_event_files(self) -> set[str]:
+        records = self._job.records()
+        return {name for start, _ in records.values() for name in start.get("event_files", [])} - set(self.event_files)
+
+    def _fetch(self, source: ArtifactSource, name: str, file: SyncedFile) -> bool:
+        path, top = os.path.join(source.folder, name), os.path.realpath(source.folder)
+        if os.path.commonpath([top, os.path.realpath(os.path.dirname(path))]) != top:
+            log.warning(printable(f"Not restoring {path}: a link leads out of {source.folder}."))
+            return False
+        if source.leaves_alone(path):
+            return False
+        try:
+            if not is_same(file, path):
+                self._chunks.fetch(file, path, source.install)
+        except DamagedCheckpointError as error:
+            log.warning(f"Cannot restore {printable(path)}: {error}. Training goes on without it.")
+            return False
+        except OSError as error:
+            raise StoreError(
+                printable(f"Cannot restore {path}: {error}. Make room for it, or stop syncing it.")
+            ) from None
+        return True

@@ -1,0 +1,48 @@
+"""What a kind of local file must say about itself to be kept."""
+
+import os
+from collections.abc import Callable, Collection, Iterable
+
+from lightning_preempt._io.keys import StateTree
+from lightning_preempt._log import log, printable
+
+ASIDE_SUFFIX = ".before-resume"
+
+
+class ArtifactSource:
+    """A local folder, and the files in it that belong to the run. `key` finds it again in a later attempt."""
+
+    only_grows = False  # Then a file's state at a boundary is its first bytes.
+    is_rewritten_at_will = False  # Then its bytes must be taken at the boundary.
+    is_listed_in_background = False  # Otherwise `files` is called at a boundary.
+
+    def __init__(self, key: str, folder: str) -> None:
+        self.key, self.folder = key, os.path.abspath(folder)
+        self.writes = 0  # Odd while a write is under way.
+
+    def files(self) -> Iterable[str]:
+        """Absolute paths."""
+        raise NotImplementedError
+
+    def owns(self, path: str) -> bool:
+        """Then a folder in `sync_dirs` leaves that file alone. Any thread may ask."""
+        return False
+
+    def leaves_alone(self, path: str) -> bool:
+        return False
+
+    def install(self, fetched: str, path: str) -> None:
+        """Puts a restored file in its place."""
+        os.replace(fetched, path)
+
+    def restored(self, paths: Collection[str]) -> None:
+        """Called on rank 0, once the files are in place."""
+
+    def adapt(self, checkpoint: StateTree) -> None:
+        """Called on every rank, before Lightning loads the checkpoint."""
+
+
+def set_aside(path: str, aside: str, move: Callable[[str, str], object]) -> None:
+    if os.path.lexists(path):
+        move(path, aside)
+        log.warning(printable(f"{path} differs from the checkpoint's copy, and has been moved to {aside}."))

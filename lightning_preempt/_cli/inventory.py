@@ -1,0 +1,162 @@
+"""Finds out what a URL holds: jobs, their checkpoints, and whether those are whole. Imports no torch."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from typing import NamedTuple
+
+from lightning_preempt._errors import (
+    CheckpointNotFoundError,
+    ConfigurationError,
+    DamagedCheckpointError,
+    IncompatibleCheckpointError,
+)
+from lightning_preempt._store import checkpoint, names
+from lightning_preempt._store.chunks import ChunkStore
+from lightning_preempt._store.job import History, Job
+from lightning_preempt._store.manifest import Summary
+from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
+from lightning_preempt._store.threads import in_parallel
+
+_IN_JOB = re.compile(f"(?:(.*)/)?({names.CHECKPOINTS}|{names.ATTEMPTS})/(line[0-9]+-attempt.*)", re.DOTALL)
+
+
+class ListedJob(NamedTuple):
+    """A job, as the one listing of the URL found it."""
+
+    job: Job
+    history: History
+
+
+class ListedCheckpoint(NamedTuple):
+    """A committed checkpoint, with its job unless it was copied out of that."""
+
+    folder: Store
+    sizes: dict[str, int]
+    job: Job | None = None
+
+
+@dataclass
+class Entry:
+    """A committed checkpoint, as far as its manifest tells."""
+
+    name: CheckpointName
+    folder: Store
+    size: int
+    summary: Summary
+    problem: str | None = None
+    is_newer_format: bool = False
+
+    @property
+    def state(self) -> str:
+        if self.problem:
+            return "newer format" if self.is_newer_format else "damaged"
+        if self.summary.get("finite") is False:
+            return "not finite"
+        return "finished" if self.summary.get("finished") else "committed"
+
+    def as_json(self) -> dict[str, object]:
+        found = {key: self.summary.get(key) for key in ("epoch", "time")}
+        return {"url": self.folder.url, "step": self.name.step, **found, "bytes": self.size, "state": self.state}
+
+
+@dataclass
+class Inventory:
+    """A job, with what its checkpoints' manifests say."""
+
+    job: Job
+    history: History
+    entries: list[Entry]  # Newest first.
+
+    def candidates(self, fit: int | None = None, line: int | None = None) -> list[Entry]:
+        """In the order in which a resume would try them."""
+        usable = set(self.history.candidates(fit, line))
+        entries = [entry for entry in self.entries if entry.name in usable and entry.state != "damaged"]
+        return sorted(entries, key=lambda entry: entry.state == "not finite")
+
+    @property
+    def is_finished(self) -> bool:
+        newest = self.candidates()[:1]
+        return bool(newest and newest[0].state == "finished" and newest[0].name.attempt == max(self.history.attempts))
+
+
+def find_jobs(store: Store) -> dict[str, ListedJob]:
+    """By their path below `store`. The empty path is `store` itself."""
+    keys = store.list()
+    if jobs := _jobs_among(keys, store):
+        return jobs
+    if names.MARKER in keys:
+        raise ConfigurationError(f"{store} is one checkpoint. Give its job's folder, which holds {names.CHECKPOINTS}.")
+    raise CheckpointNotFoundError(f"There is no job at or below {store}. Give a dirpath, or a job's folder in it.")
+
+
+def find_checkpoints(store: Store) -> list[ListedCheckpoint]:
+    """Every committed one at or below `store`."""
+    keys, copies = store.list(), defaultdict[str, dict[str, int]](dict)
+    for key, size in sorted(keys.items()):
+        if not _IN_JOB.fullmatch(key):
+            path, _, file = key.rpartition("/")
+            copies[path][file] = size
+    found = [
+        ListedCheckpoint(job.folder(name), history.files[name], job)
+        for job, history in _jobs_among(keys, store).values()
+        for name in history.committed
+    ]
+    found += [
+        ListedCheckpoint(store / path if path else store, sizes)
+        for path, sizes in copies.items()
+        if names.MARKER in sizes
+    ]
+    if not found:
+        raise CheckpointNotFoundError(f"There is no committed checkpoint at or below {store}.")
+    return found
+
+
+def _jobs_among(keys: Mapping[str, int], store: Store) -> dict[str, ListedJob]:
+    jobs: dict[str, dict[str, dict[str, int]]] = defaultdict(lambda: defaultdict(dict))
+    for key, size in keys.items():
+        if match := _IN_JOB.fullmatch(key):
+            jobs[match[1] or ""][match[2]][match[3]] = size
+    return {
+        path: ListedJob(
+            Job(store / path if path else store), History.parse(held[names.CHECKPOINTS], held[names.ATTEMPTS])
+        )
+        for path, held in sorted(jobs.items())
+    }
+
+
+def take_inventory(job: Job, history: History) -> Inventory:
+    def look(name: CheckpointName) -> Entry:
+        entry = Entry(name, job.folder(name), sum(history.files[name].values()), {})
+        try:
+            entry.summary = checkpoint.read_manifest(entry.folder, history.files[name]).summary
+        except (DamagedCheckpointError, CheckpointNotFoundError, IncompatibleCheckpointError) as error:
+            entry.problem, entry.is_newer_format = str(error), isinstance(error, IncompatibleCheckpointError)
+        return entry
+
+    return Inventory(job, history, in_parallel(look, history.committed, PARALLEL_REQUESTS))
+
+
+def find_damage(target: ListedCheckpoint, advance: Callable[[int], None] = lambda size: None) -> list[str]:
+    """Reads every byte, a few files at a time. In a job, also the synced files that the checkpoint names."""
+    folder, sizes, job = target
+    try:
+        manifest = checkpoint.read_manifest(folder, sizes, check_sizes=False)
+    except DamagedCheckpointError as error:
+        return [str(error)]
+
+    def check(name: str) -> str | None:
+        try:
+            if name in manifest.files:
+                advance(len(checkpoint.read_file(folder, name, manifest.files[name])))
+            elif job:
+                ChunkStore(job.store).read_chunk(name)
+        except DamagedCheckpointError as error:
+            return str(error)
+        return None
+
+    return [
+        found for found in in_parallel(check, [*manifest.files, *sorted(manifest.chunks)], PARALLEL_REQUESTS) if found
+    ]

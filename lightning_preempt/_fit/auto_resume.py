@@ -1,0 +1,96 @@
+"""The auto-resume hook: job ID, newest valid checkpoint, restore, claim."""
+
+import time
+from collections.abc import Iterator
+from dataclasses import replace
+
+from lightning_preempt._artifacts.restorer import ArtifactRestorer
+from lightning_preempt._fit import caveats
+from lightning_preempt._fit.ckpt_path import load_warm_start
+from lightning_preempt._fit.controller import SaveController
+from lightning_preempt._fit.identity import TrainingIdentity, training_number
+from lightning_preempt._fit.protected_fit import ProtectedFit
+from lightning_preempt._io.reader import Checkpoint
+from lightning_preempt._lightning.launchers import allow_saved_config
+from lightning_preempt._log import counted, log, printable
+from lightning_preempt._manager.manager import CheckpointManager
+from lightning_preempt._manager.policy import SavePolicy
+from lightning_preempt._platforms.schedulers import shortest_notice
+from lightning_preempt._store.job import AttemptStart
+
+UPLOAD_GRACE_SECONDS = 10.0  # After Ctrl+C or an exception.
+
+
+def auto_resume(fit: ProtectedFit) -> Iterator[None]:
+    """Takes a fit from `setup` to its first step. Lightning has work to do at each `yield`."""
+    trainer, loop, ranks, began = fit.trainer, fit.loop, fit.ranks, time.monotonic()
+    conditions = caveats.run_conditions()
+
+    # 1. The job ID. Rank 0 decides: a launcher may not hand the others all that the ID is made from.
+    settings = fit.settings = replace(fit.settings, job_id=ranks.on_first(lambda: fit.settings.job_id))
+    manager = CheckpointManager(settings, ranks, training_number(trainer, settings))
+    allow_saved_config(trainer, ranks, lambda: bool(manager.job.recorded_attempts()))
+    yield  # Lightning configures the model.
+
+    # 2. The newest valid checkpoint, if it is this training's.
+    identity = fit.identity = TrainingIdentity(trainer, settings, manager.fit, conditions)
+    templates = loop.state.strategy.templates()
+    checkpoint = manager.load_latest(templates)
+    summary = checkpoint.manifest.summary if checkpoint else {}
+    if checkpoint:
+        identity.check_model(checkpoint)
+
+    # 3. The restore: the run's local files, and then the state. Without a checkpoint, `ckpt_path` is the start.
+    artifacts = ArtifactRestorer(trainer, settings, manager.job, fit.patches)
+    artifacts.restore(checkpoint, ranks)
+    if ranks.rank == 0:
+        _log_start(fit, manager, checkpoint)
+    if checkpoint := checkpoint or load_warm_start(loop.ckpt_path, settings, ranks, templates):
+        loop.restore(checkpoint)
+    del checkpoint, templates  # Or the weights would stay in memory twice.
+    yield  # Lightning loads the state and runs the start hooks, and `Restore` puts back the rest.
+
+    if loop.caveats is not None:
+        caveats.warn(trainer, ranks, loop.caveats, identity)
+    if loop.has_ended:
+        identity.check_finished()
+        return
+
+    # 4. The claim. Only now, so that a launch which fails to restore cannot stop a healthy one.
+    fit.monitor.signals.reclaim()
+    record: AttemptStart = {
+        "step": trainer.global_step,
+        "name": settings.name,
+        "from_summary": summary,
+        "restoring_seconds": time.monotonic() - began,
+        "event_files": artifacts.event_files,
+    }
+    manager.claim(record, artifacts.uploader() if ranks.rank == 0 else None)
+    fit.cleanup.callback(manager.close, UPLOAD_GRACE_SECONDS)
+    policy = SavePolicy(settings, trainer.global_step, summary.get("trained_seconds", 0.0), shortest_notice(fit.cloud))
+    fit.controller = SaveController(loop.state, identity.record, manager, policy, ranks, fit.monitor, fit.shutdown)
+    fit.cleanup.callback(fit.controller.close)
+
+
+def _log_start(fit: ProtectedFit, manager: CheckpointManager, checkpoint: Checkpoint | None) -> None:
+    settings, search, ckpt_path = fit.settings, manager.search, fit.loop.ckpt_path
+    job = f"{settings.label} ({settings.job_id.source})"
+    say = log.info if settings.auto_resume and not (search.damaged or search.diverged) else log.warning
+    if checkpoint and search.name:
+        reasons = [f"{len(search.damaged)} damaged"] if search.damaged else []
+        reasons += [f"{len(search.diverged)} with NaN or infinite weights"] if search.diverged else []
+        cost = f" Passing over {' and '.join(reasons)} cost {counted(search.steps_lost, 'step')}." if reasons else ""
+        state = (
+            "where it had finished" if checkpoint.manifest.summary.get("finished") else "its newest valid checkpoint"
+        )
+        unused = " It takes the place of ckpt_path." if ckpt_path else ""
+        say(f"Resuming {job} from step {search.name.step}, {state}.{cost}{unused}")
+    else:
+        if not settings.auto_resume:
+            why = "auto_resume is off, so every retry will start over too"
+        elif search.history.candidates(manager.fit):
+            why = 'none of its checkpoints is usable, and on_corrupt is "restart"'
+        else:
+            why = f"there is no checkpoint in {printable(settings.job_url)}"
+        say(f"Starting {job} from {printable(str(ckpt_path)) if ckpt_path else 'scratch'}: {why}.")
+    caveats.warn_if_unseeded()

@@ -1,0 +1,233 @@
+"""What happens at each boundary of a fit that is training: agree with the other ranks, then save, stop or go on."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple, NoReturn
+
+from lightning_preempt._fit.identity import IdentityRecord
+from lightning_preempt._fit.shutdown import Shutdown
+from lightning_preempt._fit.validation import ValidationWatcher
+from lightning_preempt._io.flatten import gc_paused
+from lightning_preempt._io.keys import KEY
+from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._lightning import metrics
+from lightning_preempt._lightning.snapshot import Boundary, TrainerState
+from lightning_preempt._log import log
+from lightning_preempt._manager.manager import CheckpointManager
+from lightning_preempt._manager.policy import SavePolicy
+from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
+from lightning_preempt._store.manifest import Summary
+
+SHORT_VALIDATION_SECONDS = 1.0  # A preemption can wait for the end of one like this.
+LONG_VALIDATION_SECONDS = 30.0  # One that lasts this long gets a checkpoint, due or not.
+_POLL_SECONDS = 0.05
+
+
+class Agreement(NamedTuple):
+    """What the ranks decide on. Each field is the maximum over all of them."""
+
+    level: int
+    is_time_due: int
+    is_saving: int
+    is_store_failing: int
+    is_far_from_durable: int
+    has_failed: int
+    is_fatal: int
+    last_validation_ms: int
+
+    @property
+    def must_stop(self) -> bool:
+        return self.level >= PreemptionLevel.REQUEUE
+
+
+class SaveController:
+    """Belongs to the training thread, which lends it to a `ValidationWatcher` for the length of a validation."""
+
+    def __init__(
+        self,
+        state: TrainerState,
+        identity: IdentityRecord,
+        manager: CheckpointManager,
+        policy: SavePolicy,
+        ranks: Ranks,
+        monitor: PreemptionMonitor,
+        shutdown: Shutdown,
+    ) -> None:
+        self._state, self._trainer, self._identity, self._ranks = state, state.trainer, identity, ranks
+        self.manager, self._policy, self._monitor, self._shutdown = manager, policy, monitor, shutdown
+        self._saved_place: tuple[int, Boundary] | None = None
+        self._has_recorded_end = self._is_stopping = False
+        self._watcher: ValidationWatcher | None = None
+        self._validation_began: float | None = None
+        self._last_validation_seconds: float | None = None
+
+    def on_boundary(self, boundary: Boundary) -> None:
+        self._saved_place = self._saved_place or self._place(boundary)
+        self._policy.note_step(is_uploading=self.manager.is_saving, is_typical=self._validation_began is None)
+        self._after_validation()
+        if boundary is Boundary.END:
+            self._finish()
+        elif boundary is Boundary.VALIDATION:
+            self._before_validation()
+        elif not self._state.is_accumulating():
+            self._before_batch()
+
+    def stop_if_saved(self) -> None:
+        """Exits in good order, if the watcher has saved for a preemption."""
+        if self._watcher and self._watcher.may_stop:
+            self._watcher.stop()  # First, so that it cannot force an exit during teardown.
+            self._shutdown.exit(self._watcher.level, self._record_preemption())
+
+    def record_end(self, outcome: str) -> None:
+        if not self._has_recorded_end:
+            self._has_recorded_end = True
+            self.manager.record_end(outcome, self._trainer.global_step, self._policy.totals())
+
+    def close(self) -> None:
+        if self._watcher:
+            self._watcher.stop()
+
+    def _before_batch(self) -> None:
+        agreed = self._agree()
+        if is_step_due := self._policy.is_step_due(self._trainer.global_step):
+            agreed = self._await_upload(agreed, math.inf)
+        if agreed.must_stop:
+            self._save_and_stop(Boundary.BATCH, agreed)
+        if (is_step_due or agreed.is_time_due or agreed.level) and self._can_save(Boundary.BATCH, agreed):
+            self._save(Boundary.BATCH)()
+
+    def _before_validation(self) -> None:
+        agreed = self._agree()
+        expected = agreed.last_validation_ms / 1000 if self._last_validation_seconds is not None else math.inf
+        if expected > SHORT_VALIDATION_SECONDS:
+            agreed = self._await_upload(agreed, max(1.0, 0.1 * expected))
+            if agreed.must_stop:
+                self._save_and_stop(Boundary.VALIDATION, agreed)
+            is_due = agreed.is_time_due or self._policy.is_step_due(self._trainer.global_step)
+            self._watcher = ValidationWatcher(
+                self._ranks,
+                self._monitor,
+                f"validation{self._place(Boundary.VALIDATION)[0]}",
+                upload=self._save(Boundary.VALIDATION) if self._can_save(Boundary.VALIDATION, agreed) else lambda: None,
+                upload_after=2 * SHORT_VALIDATION_SECONDS if is_due else LONG_VALIDATION_SECONDS,
+                is_uploading=lambda: self.manager.is_saving,
+                exit_now=lambda level: self._shutdown.exit_now(level, self._record_preemption()),
+            )
+        self._validation_began = time.monotonic()
+
+    def _after_validation(self) -> None:
+        if self._validation_began is not None:
+            self._last_validation_seconds = time.monotonic() - self._validation_began
+            self._validation_began = None
+        if watcher := self._watcher:
+            self._ranks.maximum([0])  # The watcher goes on while other ranks are still validating.
+            watcher.stop()
+            self._watcher = None
+            if self._ranks.maximum([watcher.has_uploaded])[0]:
+                watcher.upload()
+
+    def _finish(self) -> None:
+        self._save_and_wait(Boundary.END, self._agree())
+        if self.manager.unloadable:
+            log.warning(str(self.manager.unloadable))
+        failure = next(filter(None, self._ranks.gather(self.manager.status().failure)), None)
+        if (level := PreemptionLevel(self._ranks.maximum([self._monitor.level()])[0])) >= PreemptionLevel.REQUEUE:
+            self._shutdown.exit(level, self._record_preemption())
+        if failure:
+            raise type(failure)(f"Training has finished, but its final state was not saved. {failure}")
+        self.record_end("finished")
+
+    @gc_paused()
+    def _save(self, boundary: Boundary) -> Callable[[], None]:
+        """Captures and copies the state. Calling the result starts the upload."""
+        trainer, began, place = self._trainer, time.monotonic(), self._place(boundary)
+        state = self._state.capture(boundary)
+        state[KEY]["identity"] = self._identity
+        summary: Summary = {
+            "step": trainer.global_step,
+            "epoch": trainer.current_epoch,
+            "finished": boundary is Boundary.END,
+            "trained_seconds": self._policy.trained_seconds,
+            "attempt": self._policy.totals(saves_to_come=1),
+        }
+        pending = self.manager.save(state, summary, trainer.lightning_module.parameters())
+        stall_seconds = time.monotonic() - began
+
+        def start_upload() -> None:
+            if self._is_stopping:
+                pending.hurry()
+            pending.start()
+            self._saved_place = place
+            self._monitor.note_save()
+            self._policy.note_save(summary["step"] if boundary is Boundary.BATCH else None, stall_seconds)
+
+        return start_upload
+
+    def _save_and_stop(self, boundary: Boundary, agreed: Agreement) -> NoReturn:
+        self._is_stopping = True
+        if self.manager.pending:
+            self.manager.pending.hurry()
+        self._save_and_wait(boundary, agreed)
+        self._shutdown.exit(PreemptionLevel(agreed.level), self._record_preemption())
+
+    def _save_and_wait(self, boundary: Boundary, agreed: Agreement) -> None:
+        """An upload in flight is left to finish if it is nearly there, and otherwise gives way to this newer one."""
+        manager, is_newer = self.manager, self._place(boundary) != self._saved_place
+        if (
+            manager.pending
+            and is_newer
+            and agreed.is_far_from_durable
+            and (agreed.is_store_failing or agreed.must_stop)
+        ):
+            manager.pending.cancel()
+        manager.wait()
+        if self._ranks.maximum([manager.status().failure is not None])[0] or is_newer:
+            self._save(boundary)()
+            manager.wait()
+
+    def _await_upload(self, agreed: Agreement, seconds: float) -> Agreement:
+        """Gives up early if the store is failing, since training must go on, or on a preemption."""
+        polls = seconds / _POLL_SECONDS  # Counted, because the ranks' clocks would not agree.
+        while agreed.is_saving and not agreed.is_store_failing and not agreed.must_stop and polls > 0:
+            self.manager.wait(_POLL_SECONDS)
+            agreed, polls = self._agree(), polls - 1
+        return agreed
+
+    def _agree(self) -> Agreement:
+        """Raises, on all ranks alike, if any has a reason not to train on."""
+        status, is_first = self.manager.status(), self._ranks.rank == 0
+        fatal = self.manager.fatal_error(status)
+        if is_first and (figures := self._policy.note_status(status)):
+            metrics.send_to_loggers(self._trainer, {f"preempt/{name}": value for name, value in figures.items()})
+        mine = Agreement(
+            level=self._monitor.level(),
+            is_time_due=is_first and self._policy.is_time_due(has_failed=status.failure is not None),
+            is_saving=status.is_saving,
+            is_store_failing=status.is_store_failing,
+            is_far_from_durable=status.is_saving and (status.is_store_failing or not status.is_half_stored),
+            has_failed=status.failure is not None,
+            is_fatal=fatal is not None,
+            last_validation_ms=int(1000 * (self._last_validation_seconds or 0)),
+        )
+        agreed = Agreement(*self._ranks.maximum(mine))
+        if agreed.is_fatal:
+            if not status.is_store_failing:
+                self.manager.wait()
+            raise next(filter(None, self._ranks.gather(fatal)))
+        return agreed
+
+    def _can_save(self, boundary: Boundary, agreed: Agreement) -> bool:
+        return not agreed.is_saving and (bool(agreed.has_failed) or self._place(boundary) != self._saved_place)
+
+    def _place(self, boundary: Boundary) -> tuple[int, Boundary]:
+        return self._trainer.fit_loop.total_batch_idx, boundary
+
+    def _record_preemption(self) -> str:
+        """Returns the message to exit with."""
+        self.record_end("preempted")
+        status = self.manager.status()
+        newest = (
+            f"Step {status.committed.step} is committed." if status.committed else "This attempt has committed nothing."
+        )
+        return f"The last save failed. {newest}" if status.failure else newest

@@ -1,0 +1,97 @@
+"""Fills tensors from shards, in whatever order and on whatever threads the shards arrive."""
+
+import math
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from lightning_preempt._io.dtensors import DTensorPart
+from lightning_preempt._io.plan import region
+from lightning_preempt._io.rebuild import dtype_named
+from lightning_preempt._store.manifest import Piece, StoredTensor
+
+_LARGE_BYTES = 4 << 20
+_ALIGNMENT = 64
+
+
+class _Overlap(NamedTuple):
+    """What a piece contributes to a tensor. Both are seen as bytes, with a last dimension of the item size."""
+
+    piece: Piece
+    wanted: tuple[slice, ...]
+    target: NDArray[np.uint8]
+
+    @property
+    def shape(self) -> tuple[int, ...]:
+        return *self.piece.shape, self.target.shape[-1]
+
+    @property
+    def is_direct(self) -> bool:
+        return bool(self.target.shape == self.shape and self.target.flags.c_contiguous)
+
+
+class Assembly:
+    """The tensors of one load. Of one named in `parts`, only that part is made, and only its shards are needed."""
+
+    def __init__(self, stored: Mapping[str, StoredTensor], parts: Mapping[str, DTensorPart]) -> None:
+        self.tensors: dict[str, torch.Tensor] = {}
+        self._overlaps: dict[str, list[_Overlap]] = defaultdict(list)
+        for name, entry in stored.items():
+            offset, shape = (parts[name].offset, parts[name].shape) if name in parts else (None, entry.shape)
+            tensor = self.tensors[name] = _allocate(shape, dtype_named(entry.dtype))
+            if tensor.itemsize != entry.itemsize:
+                raise ValueError(f"{entry.dtype} does not have items of {entry.itemsize} bytes")
+            if tensor.numel():
+                items = tensor.view(-1).view(torch.uint8).numpy().reshape(*shape, entry.itemsize)
+                for piece in entry.pieces:
+                    self._note(piece, items, offset or (0,) * len(shape))
+
+    @property
+    def files(self) -> list[str]:
+        return list(self._overlaps)
+
+    def is_read_in_place(self, file: str) -> bool:
+        return all(overlap.is_direct for overlap in self._overlaps[file])
+
+    @contextmanager
+    def receiving(self, file: str, size: int) -> Iterator[list[memoryview]]:
+        """Buffers that span the file, in order. Where a whole piece is wanted, the buffer is the tensor's memory."""
+        buffers, late, end = [], [], 0
+        for overlap in sorted(self._overlaps[file], key=lambda overlap: overlap.piece.start):
+            if overlap.piece.start > end:
+                buffers.append(np.empty(overlap.piece.start - end, np.uint8))
+            elif overlap.piece.start < end:
+                raise ValueError("two pieces share bytes")
+            buffers.append(overlap.target if overlap.is_direct else np.empty(overlap.shape, np.uint8))
+            if not overlap.is_direct:
+                late.append((overlap, buffers[-1]))
+            end = overlap.piece.start + buffers[-1].size
+        yield [buffer.reshape(-1).data for buffer in [*buffers, np.empty(size - end, np.uint8)]]
+        for overlap, buffer in late:
+            np.copyto(overlap.target, buffer[overlap.wanted])
+
+    def _note(self, piece: Piece, items: NDArray[np.uint8], offset: tuple[int, ...]) -> None:
+        in_piece, in_tensor, shape = [], [], []
+        for piece_at, piece_size, at, size in zip(piece.offset, piece.shape, offset, items.shape, strict=False):
+            start, stop = max(piece_at, at), min(piece_at + piece_size, at + size)
+            if start >= stop:
+                return
+            in_piece.append(start - piece_at)
+            in_tensor.append(start - at)
+            shape.append(stop - start)
+        self._overlaps[piece.file].append(_Overlap(piece, region(in_piece, shape), items[region(in_tensor, shape)]))
+
+
+def _allocate(shape: tuple[int, ...], dtype: torch.dtype) -> torch.Tensor:
+    size = math.prod(shape) * dtype.itemsize
+    if size < _LARGE_BYTES:
+        return torch.empty(shape, dtype=dtype, device="cpu")
+    # NumPy asks for huge pages, and faulting in small ones is most of the cost of a load from disk.
+    memory = np.empty(size + _ALIGNMENT, np.uint8)
+    start = -memory.ctypes.data % _ALIGNMENT
+    return torch.from_numpy(memory[start : start + size]).view(dtype).view(shape)

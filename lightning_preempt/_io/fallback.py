@@ -1,0 +1,112 @@
+"""Loads the newest valid checkpoint, and passes over damaged ones with all ranks in step."""
+
+from dataclasses import dataclass, field
+
+from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, StoreError
+from lightning_preempt._io.reader import Checkpoint, LoadOptions, read
+from lightning_preempt._log import counted, log
+from lightning_preempt._store import names
+from lightning_preempt._store.checkpoint import read_manifest
+from lightning_preempt._store.job import History, Job
+from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.store import Store
+
+_MAX_LISTINGS = 5
+
+
+@dataclass
+class SearchResult:
+    """What a search loaded, if anything, and what it passed over."""
+
+    history: History
+    checkpoint: Checkpoint | None = None
+    name: CheckpointName | None = None
+    damaged: dict[CheckpointName, str] = field(default_factory=dict)  # Newest first, with what is wrong.
+    diverged: list[CheckpointName] = field(default_factory=list)  # Passed over for weights that are not finite.
+    too_old: bool = False
+
+    @property
+    def steps_lost(self) -> int:
+        """To damage and divergence."""
+        passed_over = [*self.damaged, *self.diverged]
+        return max(0, max(passed_over).step - self.name.step) if passed_over and self.name else 0
+
+
+def load_newest_valid(
+    job: Job, options: LoadOptions, fit: int | None = None, max_rollback_steps: int | None = None
+) -> SearchResult:
+    for _ in range(_MAX_LISTINGS):
+        result = SearchResult(options.ranks.on_first(job.history))
+        try:
+            _pass_over_damage(result, job, options, result.history.candidates(fit), max_rollback_steps)
+        except CheckpointNotFoundError:
+            continue  # An attempt that is still alive pruned it, so there is a newer one.
+        return result
+    raise StoreError(
+        f"Checkpoints in {job.store} are deleted faster than they can be read. Stop the other attempt of this job, "
+        "or raise its keep_last."
+    )
+
+
+def _pass_over_damage(
+    result: SearchResult,
+    job: Job,
+    options: LoadOptions,
+    candidates: list[CheckpointName],
+    max_rollback_steps: int | None,
+) -> None:
+    ranks = options.ranks
+
+    def try_loading(name: CheckpointName, *, finite_only: bool) -> bool:
+        folder = job.folder(name)
+        try:
+            manifest = ranks.on_first(lambda: read_manifest(folder))
+            if finite_only and not manifest.is_finite:
+                result.diverged.append(name)
+            else:
+                result.checkpoint, result.name = read(folder, manifest, options), name
+        except DamagedCheckpointError as error:
+            result.damaged[name] = str(error)
+            if ranks.rank == 0:
+                log.warning(f"Checkpoint at step {name.step} is damaged: {error}. It is {folder}")
+        return result.checkpoint is not None
+
+    for name in candidates:
+        if max_rollback_steps is not None and candidates[0].step - name.step > max_rollback_steps:
+            result.too_old = True
+            return
+        if try_loading(name, finite_only=True):
+            return
+    # No checkpoint has finite weights. Some models hold an infinite one by design.
+    diverged, result.diverged = result.diverged, []
+    any(try_loading(name, finite_only=False) for name in diverged)
+
+
+def is_ours(store: Store) -> bool:
+    """Whether `store` is the folder of a checkpoint or of a job."""
+    return bool((store / names.CHECKPOINTS).list()) or _is_checkpoint(store)
+
+
+def load(store: Store, options: LoadOptions) -> Checkpoint:
+    """Loads the checkpoint in `store`, or the newest valid one of the job in `store`."""
+    ranks, result = options.ranks, load_newest_valid(Job(store), options)
+    if result.checkpoint:
+        return result.checkpoint
+    if result.damaged:
+        problems = "; ".join(f"step {name.step}: {problem}" for name, problem in result.damaged.items())
+        raise DamagedCheckpointError(
+            f"{store} has {counted(len(result.damaged), 'checkpoint')}, and none is whole ({problems})."
+        )
+    if not ranks.on_first(lambda: _is_checkpoint(store)):
+        raise CheckpointNotFoundError(
+            f"{store} holds no committed checkpoint. Give a checkpoint's URL or a job's, which ends in its job ID."
+        )
+    try:
+        manifest = ranks.on_first(lambda: read_manifest(store))
+        return read(store, manifest, options)
+    except DamagedCheckpointError as error:
+        raise DamagedCheckpointError(f"Checkpoint {store} is damaged: {error}.") from None
+
+
+def _is_checkpoint(store: Store) -> bool:
+    return any(key in (names.MARKER, names.MANIFEST) or names.is_data_file(key) for key in store.list())

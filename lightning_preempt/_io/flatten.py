@@ -1,0 +1,271 @@
+"""Splits a state tree into JSON and a flat table of dense tensors. `rebuild` is the inverse.
+
+In the JSON, scalars and lists stand for themselves, and anything else is an object with one key that names its kind.
+"""
+
+import argparse
+import base64
+import collections
+import datetime
+import gc
+import io
+import math
+import pathlib
+import re
+import sys
+import warnings
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+import torch
+
+from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._io import dtensors
+from lightning_preempt._log import printable
+
+Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
+Path = tuple[object, ...]  # The keys and indices that lead to a value.
+
+COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
+DEFAULT_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
+SPARSE_PARTS = {
+    "sparse_csr": ("crow_indices", "col_indices", "values"),
+    "sparse_bsr": ("crow_indices", "col_indices", "values"),
+    "sparse_csc": ("ccol_indices", "row_indices", "values"),
+    "sparse_bsc": ("ccol_indices", "row_indices", "values"),
+    "sparse_coo": ("_indices", "_values"),
+}
+
+_COLLECTION_KINDS = {kind: name for name, kind in COLLECTIONS.items()}
+_MAX_INLINE_BYTES = 16 << 10
+_MAX_DEPTH = 100
+_UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_./-]")
+
+
+@dataclass
+class FlatState:
+    """A state tree as JSON, with names in place of its tensors."""
+
+    tree: Json = None
+    tensors: dict[str, torch.Tensor] = field(default_factory=dict)
+    parts: dict[str, dtensors.DTensorPart] = field(default_factory=dict)  # For the tensors that are a DTensor's part.
+    needs_code: dict[str, str] = field(default_factory=dict)  # Place -> type, of what a safe load would refuse.
+
+
+def flatten(state: object, optional: Collection[str] = ()) -> FlatState:
+    """The tensors are views of the live state, not copies.
+
+    Below the top-level keys in `optional`, an object that cannot be saved or safely loaded is no obstacle: it
+    comes back as a placeholder.
+    """
+    flattener = _Flattener(optional)
+    flattener.flat.tree = flattener.encode(state, ())
+    return flattener.flat
+
+
+@contextmanager
+def gc_paused() -> Iterator[None]:
+    """Walking a state makes many small objects and no cycles, and would set off passes over the whole heap."""
+    was_enabled = gc.isenabled()
+    gc.disable()
+    try:
+        yield
+    finally:
+        if was_enabled:
+            gc.enable()
+
+
+def torch_name(value: torch.dtype | torch.layout) -> str:
+    return str(value).removeprefix("torch.")
+
+
+def is_plain_data(value: Any) -> bool:
+    """Whether `value` holds only tensors, arrays, numbers and text, and so is cheap to save and safe to load."""
+    if type(value) in (list, tuple, dict):
+        return all(map(is_plain_data, value.values() if type(value) is dict else value))
+    if isinstance(value, np.ndarray | np.generic):
+        return not value.dtype.hasobject
+    return value is None or type(value) in (bool, int, float, str, bytes, torch.Tensor)
+
+
+def tensor_name(*path: object) -> str:
+    return _UNSAFE_IN_NAME.sub("_", "/".join(map(str, path)))[:200]
+
+
+def place(path: Path) -> str:
+    return "checkpoint" + printable("".join(f"[{key!r}]" for key in path))
+
+
+class _Flattener:
+    """One walk over a state tree."""
+
+    def __init__(self, optional: Collection[str]) -> None:
+        self.flat = FlatState()
+        self._optional = optional
+        self._names: dict[object, str] = {}
+
+    def encode(self, value: Any, path: Path) -> Json:
+        kind = type(value)
+        if value is None or kind in (bool, int, str):
+            return value  # type: ignore[no-any-return]
+        if kind is float:
+            return value if math.isfinite(value) else {"float": repr(value)}
+        if len(path) > _MAX_DEPTH:
+            raise ConfigurationError(f"{place(path[:6])} contains itself, or is nested too deep. Save a flat copy.")
+        if kind is list:
+            return self._each(value, path)
+        if kind in (torch.Tensor, torch.nn.Parameter):
+            node = self._tensor(value, path)
+        elif dtensors.is_distributed(value):
+            node = self._distributed(value, path)
+        else:
+            node = self._container(value, path) or self._array(value, path) or self._plain_value(value, path)
+        return node or self._pickled(value, path)
+
+    def _each(self, values: Iterable[object], path: Path) -> list[Json]:
+        return [self.encode(value, (*path, index)) for index, value in enumerate(values)]
+
+    def _items(self, mapping: Mapping[Any, Any], path: Path) -> list[Json]:
+        return [[self.encode(key, path), self.encode(value, (*path, key))] for key, value in mapping.items()]
+
+    def _container(self, value: Any, path: Path) -> Json:
+        kind = type(value)
+        if kind is dict:
+            return {"dict": self._items(value, path)}
+        if kind is collections.OrderedDict:  # A state_dict keeps `_metadata` in an attribute.
+            return {"ordered_dict": [self._items(value, path), self._items(vars(value), path)]}
+        if kind is collections.Counter:
+            return {"counter": self._items(value, path)}
+        if kind is collections.defaultdict and value.default_factory in DEFAULT_FACTORIES.values():
+            return {"default_dict": [value.default_factory.__name__, self._items(value, path)]}
+        if kind is collections.deque:
+            return {"deque": [self._each(value, path), value.maxlen]}
+        if kind is argparse.Namespace:
+            return {"namespace": self._items(vars(value), path)}
+        if kind in _COLLECTION_KINDS:
+            return {_COLLECTION_KINDS[kind]: self._each(value, path)}
+        omegaconf = sys.modules.get("omegaconf")
+        if omegaconf and kind in (omegaconf.DictConfig, omegaconf.ListConfig):
+            # Unresolved, because an interpolation may read a secret from the environment.
+            return {"omegaconf": self.encode(omegaconf.OmegaConf.to_container(value, resolve=False), path)}
+        if omegaconf and (value is omegaconf.DictConfig or value is omegaconf.ListConfig):
+            return {"omegaconf_type": value.__name__}
+        return None
+
+    def _plain_value(self, value: Any, path: Path) -> Json:
+        kind = type(value)
+        if kind in (bytes, bytearray):
+            return {kind.__name__: self._bytes(value, path)}
+        if kind is complex:
+            return {"complex": self._each((value.real, value.imag), path)}
+        if kind is range:
+            return {"range": [value.start, value.stop, value.step]}
+        if kind is datetime.timedelta:
+            return {"timedelta": [value.days, value.seconds, value.microseconds]}
+        if kind is datetime.date or (kind is datetime.datetime and value.tzinfo in (None, datetime.timezone.utc)):
+            return {kind.__name__: value.isoformat()}
+        if kind in (pathlib.PosixPath, pathlib.WindowsPath):
+            return {"path": str(value)}
+        if kind is torch.dtype:
+            return {"dtype": torch_name(value)}
+        if kind is torch.device:
+            return {"device": str(value)}
+        return None
+
+    def _array(self, value: object, path: Path) -> Json:
+        if isinstance(value, np.dtype) and value.kind not in "OVT":
+            return {"numpy_dtype": value.str}
+        if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
+            shape = list(value.shape) if isinstance(value, np.ndarray) else None
+            return {"numpy": [value.dtype.str, shape, self._bytes(value.tobytes(), path)]}
+        return None
+
+    def _bytes(self, data: bytes | bytearray, path: Path) -> Json:
+        if len(data) <= _MAX_INLINE_BYTES:
+            return base64.b64encode(data).decode()
+        return self._dense(torch.frombuffer(bytearray(data), dtype=torch.uint8), path)
+
+    def _tensor(self, tensor: torch.Tensor, path: Path) -> Json:
+        if tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+            return None
+        layout = torch_name(tensor.layout)
+        if layout == "strided":
+            node = self._dense(tensor.detach(), path)
+        elif layout in SPARSE_PARTS:
+            parts = [self._dense(getattr(tensor.detach(), part)(), (*path, part)) for part in SPARSE_PARTS[layout]]
+            node = {"sparse": [layout, list(tensor.shape), parts, tensor.is_sparse and tensor.is_coalesced()]}
+        else:
+            return None
+        if type(tensor) is torch.nn.Parameter:
+            return {"parameter": [node, tensor.requires_grad]}
+        return {"requires_grad": node} if tensor.requires_grad else node
+
+    def _distributed(self, tensor: "dtensors.DTensor", path: Path) -> Json:
+        # Never tied by memory: all ranks must agree on the names, and some may hold an empty part.
+        name = self._name(dtensors.local(tensor), path, path)
+        self.flat.parts[name] = dtensors.part_of(tensor)
+        return {"distributed": name}
+
+    def _dense(self, tensor: torch.Tensor, path: Path) -> Json:
+        tensor = tensor.resolve_conj().resolve_neg()
+        # Tied weights are separate objects that view the same memory. Empty tensors all have address 0.
+        view = (tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())
+        return {"tensor": [self._name(tensor, path, view), _memory_order(tensor)]}
+
+    def _name(self, tensor: torch.Tensor, path: Path, identity: object) -> str:
+        if identity not in self._names:
+            name = tensor_name(*path)
+            if name in self.flat.tensors or name in ("", "__metadata__"):
+                name += f"#{len(self.flat.tensors)}"
+            self._names[identity] = name
+            self.flat.tensors[name] = tensor
+        return self._names[identity]
+
+    def _pickled(self, value: object, path: Path) -> Json:
+        kind = f"{type(value).__module__}.{type(value).__qualname__}"
+        optional = bool(path) and path[0] in self._optional
+        if optional and isinstance(value, torch.nn.Module):
+            return placeholder(kind)  # Its weights are in the state_dict, and would be serialised in one piece.
+        pickled = io.BytesIO()
+        try:
+            torch.save(value, pickled)
+        except Exception as error:
+            if optional:
+                return placeholder(kind)
+            raise ConfigurationError(
+                f"{place(path)} is a {kind}, which cannot be saved ({error}). "
+                "Store tensors, numbers, strings and containers of them instead."
+            ) from error
+        if not optional and not _loads_safely(pickled):
+            self.flat.needs_code[place(path)] = kind
+        return {"pickle": [self._bytes(pickled.getvalue(), path), kind, place(path), optional]}
+
+
+def placeholder(kind: str) -> str:
+    return f"<{kind}, not loaded>"
+
+
+def is_placeholder(text: str) -> bool:
+    return text == placeholder(text[1:].rpartition(",")[0])
+
+
+def _loads_safely(pickled: io.BytesIO) -> bool:
+    pickled.seek(0)
+    try:
+        with warnings.catch_warnings():
+            warnings.simplefilter("ignore")
+            torch.load(pickled, map_location="cpu", weights_only=True)
+    except Exception:
+        return False
+    return True
+
+
+def _memory_order(tensor: torch.Tensor) -> list[int] | None:
+    """The dimensions from outermost to innermost, for a layout such as channels_last that kernels depend on."""
+    if tensor.is_contiguous():
+        return None
+    order = sorted(range(tensor.dim()), key=lambda dim: -tensor.stride()[dim])
+    return order if tensor.permute(order).is_contiguous() else None

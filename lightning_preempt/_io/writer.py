@@ -1,0 +1,135 @@
+"""The background half of a save: each rank checksums and uploads its shards, and rank 0 commits."""
+
+import json
+import time
+from collections import deque
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import NamedTuple, TypeVar, cast
+
+from lightning_preempt._errors import PreemptError, StoreError
+from lightning_preempt._io.pending import PendingSave
+from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._io.shards import RankShards
+from lightning_preempt._store import checkpoint, names
+from lightning_preempt._store.manifest import File, Manifest, Piece, Summary, TensorTable, checksum
+from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
+from lightning_preempt._store.threads import in_parallel
+
+T = TypeVar("T")
+BeforeCommit = Callable[[Manifest], None]  # Runs on rank 0. It may add to the manifest, or raise to prevent the commit.
+
+MIN_COPY_BYTES = 256 << 10  # Below this, an upload is quicker than a copy and its checks.
+
+
+class _CopySource(NamedTuple):
+    """A stored shard that a later save may copy within the store."""
+
+    folder: Store
+    file: str
+    version: str
+
+
+@dataclass
+class _UploadReport:
+    """What one rank has stored, for rank 0 to put in the manifest."""
+
+    private: TensorTable
+    parts: TensorTable
+    files: dict[str, File] = field(default_factory=dict)
+    pieces: list[tuple[str, Piece]] = field(default_factory=list)
+    finite: bool = True
+
+
+class Writer:
+    """Stores one rank's shards, save after save. Only the upload thread uses it."""
+
+    def __init__(self, ranks: Ranks) -> None:
+        self._ranks = ranks
+        self._sources: deque[dict[File, _CopySource]] = deque(maxlen=2)  # Of the last two commits.
+
+    def write(
+        self, shards: RankShards, folder: Store, summary: Summary, save: PendingSave, before_commit: BeforeCommit
+    ) -> Manifest | None:
+        """Commits once every rank has reported, or raises on all ranks alike. Only rank 0 gets the manifest."""
+        ranks, topic, others = self._ranks, folder.url.rpartition("/")[2], range(1, self._ranks.size)
+        stored: dict[File, _CopySource] = {}
+        mine = _result_or_error(lambda: self._upload(shards, folder, save, stored))
+
+        def commit() -> Manifest:
+            theirs = [cast(_UploadReport | PreemptError, ranks.receive(topic, rank)) for rank in others]
+            manifest = _manifest(shards.shared, [mine, *theirs], summary)
+            before_commit(manifest)
+            manifest.summary["time"] = time.time()
+            checkpoint.commit(folder, manifest)
+            return manifest
+
+        if ranks.rank == 0:
+            outcome: Manifest | PreemptError | None = _result_or_error(commit)
+            for rank in others:
+                ranks.send(topic, rank, outcome if isinstance(outcome, PreemptError) else None)
+        else:
+            ranks.send(topic, 0, mine)
+            outcome = cast(PreemptError | None, ranks.receive(topic, 0))
+        if isinstance(outcome, PreemptError):
+            raise outcome
+        self._sources.append(stored)
+        save.note_commit()
+        return outcome
+
+    def _upload(
+        self, shards: RankShards, folder: Store, save: PendingSave, stored: dict[File, _CopySource]
+    ) -> _UploadReport:
+        report = _UploadReport(shards.private, {name: shards.shared[name] for name in shards.parts})
+        total = max(1, sum(len(shard.data) for shard in shards.shards.values()))
+        # From two saves back, so that odd and even checkpoints descend from different uploads and damage cannot
+        # spread to all.
+        sources = self._sources[0] if len(self._sources) == 2 else {}
+
+        def checksum_and_upload(file: str) -> None:
+            if save.status().is_cancelled:
+                raise StoreError(f"The save to {folder} was cancelled.")
+            chunks: list[bytes | memoryview]
+            if shard := shards.shards.get(file):
+                chunks = [header := shard.header(), shard.data]
+                report.pieces.extend(shards.pieces(file, len(header)))
+                if not shard.is_finite(shards.weights):
+                    report.finite = False
+            else:
+                chunks = [json.dumps(shards.tree, separators=(",", ":"), allow_nan=False).encode()]
+            content = report.files[file] = File(sum(map(len, chunks)), checksum(*chunks))
+            source = sources.get(content) if content.size >= MIN_COPY_BYTES else None
+            version = source and folder.copy(source.folder, source.file, source.version, file, content.size)
+            if version := version or folder.put(file, *chunks):
+                stored[content] = _CopySource(folder, file, version)
+            save.note_stored(content.size / total)
+
+        in_parallel(checksum_and_upload, [*shards.shards, names.state_file(self._ranks.rank)], PARALLEL_REQUESTS)
+        return report
+
+
+def _result_or_error(function: Callable[[], T]) -> T | PreemptError:
+    """The other ranks must hear of either."""
+    try:
+        return function()
+    except PreemptError as error:
+        return error
+    except Exception as error:
+        return PreemptError(f"The save failed with {error!r}.")
+
+
+def _manifest(shared: TensorTable, reports: list[_UploadReport | PreemptError], summary: Summary) -> Manifest:
+    manifest = Manifest({**summary, "finite": True}, {}, shared, [])
+    for report in reports:
+        if isinstance(report, PreemptError):
+            raise report
+        manifest.summary["finite"] &= report.finite
+        manifest.files.update(sorted(report.files.items()))
+        manifest.private.append(report.private)
+        shared.update({name: tensor for name, tensor in report.parts.items() if name not in shared})
+        for name, piece in sorted(report.pieces):
+            (report.private if name in report.private else shared)[name].pieces.append(piece)
+    for name, tensor in shared.items():
+        if not tensor.is_filled:
+            raise PreemptError(f"The ranks' parts of {name} do not add up to the whole tensor, so it was not saved.")
+    return manifest

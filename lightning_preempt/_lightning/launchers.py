@@ -1,0 +1,89 @@
+"""Lightning's signal handlers, launchers and command line, where they stand in the way of a clean stop or a rerun."""
+
+import multiprocessing
+import os
+import signal
+from collections.abc import Callable
+from contextlib import suppress
+from datetime import timedelta
+from typing import Any, cast
+
+import fsspec
+import torch.multiprocessing
+
+from lightning_preempt._bases import Trainer
+from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._patches import Patches
+from lightning_preempt._platforms.signals import Handler
+
+
+def replace_signal_handlers(
+    trainer: Trainer, patches: Patches, listen: Callable[[dict[int, Handler], int | None], None]
+) -> None:
+    """Lightning's handler for SIGTERM can hang the ranks and exits with 0. The one for SLURM saves in mid-step.
+
+    `listen` gets the handlers that were there before Lightning's, and SLURM's warning signal if it is ours to take.
+    """
+
+    def register(register_theirs: Callable[[], None]) -> None:
+        register_theirs()
+        before = cast(dict[int, Handler], trainer._signal_connector._original_handlers)
+        environment = trainer._accelerator_connector.cluster_environment
+        requeue = getattr(environment, "requeue_signal", None) if getattr(environment, "auto_requeue", False) else None
+        if requeue and before.get(requeue) not in (None, signal.SIG_DFL):
+            requeue = None  # It is submitit's, or the user's.
+        listen({number: before.get(number) for number in (signal.SIGTERM, requeue) if number}, requeue)
+        if _is_spawned(trainer):
+            # SIGTERM kills the parent, which has no hook. Its death would otherwise reach the ranks as Ctrl+C.
+            torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGTERM)  # type: ignore[attr-defined]
+
+    if hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):
+        # DTensorPart of their handler. It costs a collective and a wait for the GPU in every step.
+        patches.wrap(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: None)
+    patches.wrap(trainer._signal_connector, "register_signal_handlers", register)
+
+
+def let_ranks_exit(trainer: Trainer) -> None:
+    """The subprocess launcher sends SIGKILL to every rank once one of them has exited with an error."""
+    getattr(trainer.strategy.launcher, "procs", []).clear()
+
+
+def end_spawning_parent(trainer: Trainer) -> None:
+    """It would report the ranks' exit as a crash, with a traceback and status 1."""
+    parent = multiprocessing.parent_process()
+    if _is_spawned(trainer) and trainer.local_rank == 0 and parent and parent.pid == os.getppid():
+        os.kill(os.getppid(), signal.SIGTERM)
+
+
+def allow_saved_config(trainer: Trainer, ranks: Ranks, has_earlier_attempt: Callable[[], bool]) -> None:
+    """LightningCLI would refuse to run where an earlier attempt left its config.yaml."""
+    savers: list[Any] = [
+        callback
+        for callback in trainer.callbacks
+        if any(kind.__name__ == "SaveConfigCallback" for kind in type(callback).__mro__)
+    ]
+    if not (savers := [saver for saver in savers if not saver.overwrite]):
+        return
+    first, log_dir = savers[0], trainer.log_dir  # Every rank must ask for it.
+
+    def has_saved_same_config() -> bool:
+        with suppress(Exception), fsspec.open(os.path.join(str(log_dir), first.config_filename), "rt") as file:
+            return bool(file.read() == first.parser.dump(first.config, skip_none=False))
+        return False
+
+    is_rerun = ranks.on_first(lambda: has_earlier_attempt() or has_saved_same_config())
+    for saver in savers:
+        saver.overwrite = is_rerun
+
+
+def collective_timeout(trainer: Trainer) -> timedelta | None:
+    return getattr(trainer.strategy, "_timeout", None)
+
+
+def is_child_of_script(trainer: Trainer) -> bool:
+    """Whether the script's own process only launches the ranks, anew for each fit."""
+    return getattr(trainer.strategy, "_start_method", "popen") != "popen"
+
+
+def _is_spawned(trainer: Trainer) -> bool:
+    return getattr(trainer.strategy, "_start_method", None) == "spawn"

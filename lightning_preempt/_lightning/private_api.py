@@ -1,0 +1,84 @@
+"""Every private name of Lightning that we use, checked before training, and the two package names that it goes by."""
+
+import importlib
+from collections.abc import Callable
+from functools import partial
+from operator import attrgetter
+from types import ModuleType
+
+from lightning_preempt._bases import Trainer
+from lightning_preempt._errors import ConfigurationError
+
+# By the path to their owner from one of `_samples`. We do without a name that ends in "?" where it is missing.
+PRIVATE_NAMES = {
+    "Trainer": "_accelerator_connector _val_check_time_interval?",
+    "Trainer._checkpoint_connector": """
+        _ckpt_path _loaded_checkpoint _parse_ckpt_path dump_checkpoint restore_callbacks restore_datamodule
+        restore_lr_schedulers restore_model restore_optimizers restore_precision_plugin_state restore_training_state
+        resume_start""",
+    "Trainer._logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics _progress_bar_metrics",
+    "Trainer._signal_connector": "_original_handlers register_signal_handlers",
+    "Trainer.strategy": "_checkpoint_io",
+    "Trainer.fit_loop": """
+        _combined_loader _data_fetcher _last_train_dl_reload_epoch _load_combined_loader_states _restarting
+        _should_reload_train_dl on_advance_start on_iteration_done? on_run_start run setup_data""",
+    "Trainer.fit_loop.epoch_loop": """
+        _batches_that_stepped _broadcast_sigterm_tensor? _num_ready_batches_reached _results _should_check_val_fx
+        advance on_advance_end""",
+    "Trainer.fit_loop.epoch_loop.val_loop": """
+        _combined_loader _last_val_dl_reload_epoch _seen_batches_per_dataloader _should_reload_val_dl setup_data""",
+    "CombinedLoader": "_flattened _iterator._consumed _iterator._idx _mode",
+    "DDPStrategy": "_start_method _timeout",
+    "BaseFinetuning": "_restarting",
+    "LearningRateFinder": "_early_exit",
+    "ModelCheckpoint": "_save_checkpoint",
+    "fetchers": "_PrefetchDataFetcher",
+    "Fetcher": "_combined_loader batches done fetched iterator length",
+    "results": "_Metadata._sync _ResultMetric _Sync._should",
+    "ResultMetric": "_computed _defaults _forward_cache _update_count has_reset",
+    "checkpoint_connector": "_CheckpointConnector",
+}
+RESULTS_MODULE = "trainer.connectors.logger_connector.result"
+
+
+def check_lightning(trainer: Trainer) -> None:
+    samples = _samples(trainer)
+    for owner, names in PRIVATE_NAMES.items():
+        root = owner.partition(".")[0]
+        for path in (f"{owner}.{name}" for name in names.split() if not name.endswith("?")):
+            try:
+                attrgetter(path.partition(".")[2])(samples[root]())
+            except (AttributeError, ImportError, TypeError):
+                raise ConfigurationError(
+                    f"Lightning {import_from(trainer).__version__} has no {path}, which an exact resume needs. "
+                    "Upgrade lightning-preempt, or install a Lightning from 2.4 to 2.6."
+                ) from None
+
+
+def import_from(trainer: Trainer, name: str = "") -> ModuleType:
+    """A module of `lightning.pytorch` or of `pytorch_lightning`, whichever made this Trainer."""
+    root = type(trainer.fit_loop).__module__.partition(".loops")[0]
+    return importlib.import_module(f"{root}.{name}".rstrip("."))
+
+
+def _samples(trainer: Trainer) -> dict[str, Callable[[], object]]:
+    """Objects to look at in place of those that a fit makes later, or never."""
+    module = partial(import_from, trainer)
+
+    def result_metric() -> object:
+        results = module(RESULTS_MODULE)
+        return results._ResultMetric(results._Metadata("training_step", "loss"), is_tensor=False)
+
+    return {
+        "Trainer": lambda: trainer,
+        "CombinedLoader": lambda: iter(module("utilities").CombinedLoader([[0]], "max_size_cycle")),
+        "DDPStrategy": lambda: module("strategies").DDPStrategy(),
+        "BaseFinetuning": lambda: module("callbacks").BaseFinetuning(),
+        "LearningRateFinder": lambda: module("callbacks").LearningRateFinder(),
+        "ModelCheckpoint": lambda: module("callbacks").ModelCheckpoint,
+        "fetchers": lambda: module("loops.fetchers"),
+        "Fetcher": lambda: module("loops.fetchers")._PrefetchDataFetcher(),
+        "results": lambda: module(RESULTS_MODULE),
+        "ResultMetric": result_metric,
+        "checkpoint_connector": lambda: module("trainer.connectors.checkpoint_connector"),
+    }

@@ -1,0 +1,29 @@
+"""One adapter for each strategy that we can protect."""
+
+from lightning_preempt._bases import Trainer
+from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._lightning.private_api import import_from
+from lightning_preempt._lightning.strategies.adapter import StrategyAdapter as StrategyAdapter
+from lightning_preempt._lightning.strategies.model_parallel import ModelParallelAdapter
+
+# By the name of Lightning's class. The first that a strategy is an instance of counts, and `None` refuses it.
+ADAPTERS: dict[str, type[StrategyAdapter] | None] = {
+    "DeepSpeedStrategy": None,
+    "SingleDeviceXLAStrategy": None,
+    "ModelParallelStrategy": ModelParallelAdapter,
+    "DDPStrategy": StrategyAdapter,
+    "SingleDeviceStrategy": StrategyAdapter,
+}
+
+
+def adapter_for(trainer: Trainer, default: type[StrategyAdapter] | None = None) -> StrategyAdapter:
+    """Without a `default`, refuses a strategy that we would only pretend to protect."""
+    kinds = import_from(trainer, "strategies")
+    matches = (adapter for name, adapter in ADAPTERS.items() if isinstance(trainer.strategy, getattr(kinds, name)))
+    if adapter := next(matches, None) or default:
+        return adapter(trainer)
+    raise ConfigurationError(
+        f"PreemptCheckpoint cannot protect a run under {type(trainer.strategy).__name__}. It works on a single device, "
+        "under DDP, and under ModelParallelStrategy, which offers FSDP2 and tensor parallelism. Change the "
+        "strategy, or remove the callback."
+    )

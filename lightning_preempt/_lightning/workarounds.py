@@ -1,0 +1,100 @@
+"""What Lightning's own callbacks and loops need from a resume that their hooks do not give them."""
+
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
+from typing import Any
+
+from lightning_preempt._bases import Callback, Trainer
+from lightning_preempt._lightning.private_api import import_from
+from lightning_preempt._patches import Patches
+from lightning_preempt._state.part import Caveat
+
+
+@contextmanager
+def in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+    with Patches() as patches:
+        for counter in ("processed", "completed"):
+            patches.set(trainer.fit_loop.epoch_progress.current, counter, epoch)
+        yield
+
+
+class _NotYetReached(int):
+    """A limit that no step reaches, and that reads as the number it was."""
+
+    def __le__(self, step: int) -> bool:
+        return False
+
+
+def suspend_max_steps(trainer: Trainer, patches: Patches) -> None:
+    """At `max_steps`, Lightning would skip the loop and the last step's validation. Hooks see the same number."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    patches.set(epoch_loop, "max_steps", _NotYetReached(epoch_loop.max_steps))
+
+
+def start_averaging(trainer: Trainer) -> None:
+    """SWA makes its scheduler only in an epoch that averages, and the one for batch norm comes after those."""
+    for averaging in callbacks_of_kind(trainer, "StochasticWeightAveraging"):
+        if 0 <= averaging.swa_start <= averaging.swa_end < trainer.current_epoch:
+            with in_epoch(trainer, averaging.swa_end):
+                averaging.on_train_epoch_start(trainer, trainer.lightning_module)
+
+
+def cancel_restart_logic(trainer: Trainer) -> None:
+    fit_loop = trainer.fit_loop
+    for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
+        loop._restarting = False
+        if hasattr(loop, "on_iteration_done"):  # From Lightning 2.5.
+            loop.on_iteration_done()
+    for finetuning in callbacks_of_kind(trainer, "BaseFinetuning"):
+        finetuning._restarting = False
+
+
+def move_progress_bar(trainer: Trainer) -> None:
+    """Before Lightning 2.6, the Rich bar only counts up from where it stands."""
+    done = trainer.fit_loop.epoch_loop.batch_progress.current.completed
+    for bar in callbacks_of_kind(trainer, "RichProgressBar"):
+        if bar.is_enabled and bar.progress is not None and bar.train_progress_bar_id is not None:
+            bar.progress.update(bar.train_progress_bar_id, completed=int(done - done % bar.refresh_rate))
+
+
+def schedules_too_short(trainer: Trainer) -> list[Caveat]:
+    """OneCycleLR raises when it is stepped past its end, and smaller batches make more steps."""
+    return [
+        f"{type(config.scheduler).__name__} keeps its length of {length} steps and fails after those, so set "
+        "max_steps to that or raise accumulate_grad_batches"
+        for config in trainer.lr_scheduler_configs
+        if config.interval == "step"
+        and (length := getattr(config.scheduler, "total_steps", None))
+        and length < trainer.estimated_stepping_batches
+    ]
+
+
+def is_out_of_time(trainer: Trainer) -> bool:
+    remaining = [timer.time_remaining() for timer in callbacks_of_kind(trainer, "Timer")]
+    return any(seconds is not None and seconds <= 0 for seconds in remaining)
+
+
+def is_trial_run(trainer: Trainer) -> bool:
+    """Whether this `fit` is a `fast_dev_run` or the Tuner's, which must neither resume nor be saved."""
+    return bool(trainer.fast_dev_run) or any(getattr(callback, "_early_exit", False) for callback in trainer.callbacks)
+
+
+def validates_by_clock(trainer: Trainer) -> bool:
+    return getattr(trainer, "_val_check_time_interval", None) is not None
+
+
+def around_writes(
+    model_checkpoint: Callback, patches: Patches, writing: Callable[[str], AbstractContextManager[None]]
+) -> None:
+    """No hook tells which files a ModelCheckpoint writes, or when a write has ended."""
+
+    def save(save_file: Callable[[Trainer, str], None], trainer: Trainer, filepath: str) -> None:
+        with writing(filepath):
+            save_file(trainer, filepath)
+
+    patches.wrap(model_checkpoint, "_save_checkpoint", save)
+
+
+def callbacks_of_kind(trainer: Trainer, name: str) -> list[Any]:
+    kind = getattr(import_from(trainer, "callbacks"), name)
+    return [callback for callback in trainer.callbacks if isinstance(callback, kind)]

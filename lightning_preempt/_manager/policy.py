@@ -1,0 +1,121 @@
+"""When to save."""
+
+import math
+import time
+from dataclasses import dataclass
+
+from lightning_preempt._durations import format_duration
+from lightning_preempt._log import log
+from lightning_preempt._manager.manager import AttemptStatus
+from lightning_preempt._settings import Settings
+from lightning_preempt._store.manifest import AttemptTotals
+from lightning_preempt._store.names import CheckpointName
+
+MIN_AUTOMATIC_SECONDS = 60.0
+RETRY_SECONDS = 60.0  # After a failed save, whatever the cadence.
+_ASSUMED_SECONDS_BETWEEN_PREEMPTIONS = 6 * 3600.0
+
+
+@dataclass
+class _Pace:
+    """Some steps, and the time that they took."""
+
+    seconds: float = 0.0
+    steps: int = 0
+
+
+class SavePolicy:
+    """Says when a save is due, by steps, by time, or by what saves have cost this attempt.
+
+    `notice` is the platform's time from a signal to the kill, and the platform's name.
+    """
+
+    def __init__(self, settings: Settings, step: int, trained_before: float, notice: tuple[float, str] | None) -> None:
+        self._every, self._notice = settings.every_n_train_steps, notice
+        self._is_automatic = not (settings.every_n_train_steps or settings.interval_seconds)
+        self._interval = MIN_AUTOMATIC_SECONDS if self._is_automatic else settings.interval_seconds
+        self._began = self._last_save_at = self._last_committed_at = self._last_step_at = time.monotonic()
+        self._trained_before, self._last_saved_step = trained_before, step
+        self._saves, self._saving_seconds = 0, 0.0
+        self._stall_seconds = self._announced_interval = 0.0
+        self._last_commit: CheckpointName | None = None
+        self._idle, self._busy = _Pace(), _Pace()  # Without and with an upload under way.
+        self._is_uploading = False
+
+    @property
+    def trained_seconds(self) -> float:
+        """Over all attempts, without the work that was lost."""
+        return self._trained_before + time.monotonic() - self._began
+
+    def totals(self, *, saves_to_come: int = 0) -> AttemptTotals:
+        seconds = time.monotonic() - self._began
+        return {"seconds": seconds, "saving_seconds": self._saving_seconds, "saves": self._saves + saves_to_come}
+
+    def is_step_due(self, step: int) -> bool:
+        """By crossing a multiple, since a batch may take several optimizer steps."""
+        return self._every is not None and step // self._every > self._last_saved_step // self._every
+
+    def is_time_due(self, *, has_failed: bool) -> bool:
+        waited = time.monotonic() - self._last_save_at
+        return (has_failed and waited >= RETRY_SECONDS) or (self._interval is not None and waited >= self._interval)
+
+    def note_step(self, *, is_uploading: bool, is_typical: bool) -> None:
+        now, pace = time.monotonic(), self._busy if self._is_uploading else self._idle
+        if is_typical:
+            pace.seconds, pace.steps = pace.seconds + now - self._last_step_at, pace.steps + 1
+        self._last_step_at, self._is_uploading = now, is_uploading
+
+    def note_save(self, step: int | None, stall_seconds: float) -> None:
+        self._last_save_at, self._stall_seconds = time.monotonic(), stall_seconds
+        self._saves, self._saving_seconds = self._saves + 1, self._saving_seconds + stall_seconds
+        self._last_step_at, self._is_uploading = self._last_save_at, True
+        if step is not None:
+            self._last_saved_step = step
+
+    def note_status(self, status: AttemptStatus) -> dict[str, float] | None:
+        """For rank 0. After a new commit, returns its figures for the loggers."""
+        if not status.committed or status.committed is self._last_commit or status.is_saving:
+            return None
+        durable_seconds = self._stall_seconds + status.upload_seconds
+        # Of the checkpoint that this one replaced: the most work that a kill could have cost.
+        age = self._last_save_at + status.upload_seconds - self._last_committed_at
+        self._last_commit, self._last_committed_at = status.committed, self._last_save_at
+        if self._notice and durable_seconds > self._notice[0]:
+            log.warning(
+                f"A save takes {format_duration(durable_seconds)}, and {self._notice[1]} gives "
+                f"{format_duration(self._notice[0])} of notice by default. A preemption may then lose the steps since "
+                "the last regular save."
+            )
+            self._notice = None
+        if self._is_automatic:
+            self._adapt(status.upload_seconds, status.committed.attempt.number)
+        return {"stall_seconds": self._stall_seconds, "durable_seconds": durable_seconds, "checkpoint_age_seconds": age}
+
+    def _adapt(self, upload_seconds: float, attempts: int) -> None:
+        lifetime = seconds_between_preemptions(self.trained_seconds, attempts)
+        lost = slowdown(self._busy.seconds, self._busy.steps, self._idle.seconds, self._idle.steps)
+        cost = self._stall_seconds + min(lost, upload_seconds)
+        self._idle, self._busy = _Pace(), _Pace()
+        self._interval = automatic_interval(cost, upload_seconds, lifetime)
+        if not 0.5 < self._announced_interval / self._interval < 2:
+            self._announced_interval = self._interval
+            log.info(
+                f"Saving every {format_duration(self._interval)}: a save costs training {format_duration(cost)} and "
+                f"uploads in {format_duration(upload_seconds)}, and we expect a preemption every "
+                f"{format_duration(lifetime)}."
+            )
+
+
+def seconds_between_preemptions(trained_seconds: float, attempts: int) -> float:
+    """This job's own mean, with one made-up attempt of six hours so that a new job has an estimate too."""
+    return (trained_seconds + _ASSUMED_SECONDS_BETWEEN_PREEMPTIONS) / attempts
+
+
+def slowdown(busy_seconds: float, busy_steps: int, idle_seconds: float, idle_steps: int) -> float:
+    """The training time that an upload cost, by the pace of the steps during it and before it."""
+    return max(0.0, busy_seconds - busy_steps * idle_seconds / idle_steps) if idle_steps else 0.0
+
+
+def automatic_interval(cost_seconds: float, upload_seconds: float, between_preemptions: float) -> float:
+    """Young and Daly's interval, which minimises the time lost to saves plus that lost to repeated work."""
+    return max(math.sqrt(2 * cost_seconds * between_preemptions), upload_seconds, MIN_AUTOMATIC_SECONDS)

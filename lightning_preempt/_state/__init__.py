@@ -1,0 +1,1 @@
+"""What Lightning's checkpoint leaves out. Each part captures and restores itself, and knows no Trainer."""

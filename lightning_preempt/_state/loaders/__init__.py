@@ -1,0 +1,1 @@
+"""The position within one data loader. Begin at `positions`."""

@@ -1,0 +1,124 @@
+"""Stands between a DataLoader's iterator and its sampler, to count what is drawn and to skip without loading."""
+
+import collections
+import copy
+import itertools
+from collections.abc import Callable, Iterable, Iterator, Sized
+from typing import Any, TypedDict, cast
+
+import xxhash
+
+from lightning_preempt._io.flatten import is_plain_data
+from lightning_preempt._state.generators import GeneratorStates
+
+
+class SamplerPosition(TypedDict):
+    """How far one pass over a sampler has come."""
+
+    drawn: int
+    exhausted: bool
+    ahead: list[Any]  # Indices that were drawn for workers, and not yet trained on.
+    newest: int | None  # A digest of the last one drawn.
+    at_first_draw: GeneratorStates | None
+
+
+class SamplerPass:
+    """One pass over a sampler. While `paused`, it seems empty, so that workers can start without being given work."""
+
+    def __init__(
+        self, source: Iterator[object], capture_generators: Callable[[], GeneratorStates], *, paused: bool
+    ) -> None:
+        self.paused = paused
+        self.at_first_draw: GeneratorStates | None = None
+        self._capture_generators = capture_generators
+        self._source = source
+        self._drawn = 0
+        self._exhausted = False
+        self._newest: object = None
+        self._in_flight: collections.deque[object] = collections.deque()  # Drawn, but not yet given to training.
+        self._to_repeat: collections.deque[object] = collections.deque()
+        _forward_state_methods(self, source)
+
+    def __iter__(self) -> "SamplerPass":
+        return self
+
+    def __next__(self) -> object:
+        if self.paused:
+            raise StopIteration
+        index = self._to_repeat.popleft() if self._to_repeat else self._draw()
+        self._in_flight.append(index)
+        return index
+
+    def delivered(self) -> None:
+        if self._in_flight:
+            self._in_flight.popleft()
+
+    def position(self) -> SamplerPosition:
+        # Indices that workers were given ahead came from earlier states of the generators, so they are kept as such.
+        # Those of the user's own classes cannot be, and are drawn again.
+        ahead = [*self._in_flight, *self._to_repeat]
+        can_keep = is_plain_data(ahead)
+        return {
+            "drawn": self._drawn if can_keep else self._drawn - len(ahead),
+            "exhausted": self._exhausted and can_keep,
+            "ahead": ahead if can_keep else [],
+            "newest": _digest(self._newest) if can_keep else None,
+            "at_first_draw": self.at_first_draw,
+        }
+
+    def skip_to(self, position: SamplerPosition, source: Iterator[object] | None = None) -> bool:
+        """Tells whether the sampler repeated itself. `source` takes the sampler's place for this pass."""
+        self._source = source or self._source
+        for index in itertools.islice(self._source, position["drawn"]):
+            self._newest = index
+        repeated = position["newest"] in (None, _digest(self._newest))
+        if position["exhausted"]:
+            next(self._source, None)
+        self._drawn, self._exhausted = position["drawn"], position["exhausted"]
+        self.at_first_draw = position["at_first_draw"]
+        self._to_repeat.extend(position["ahead"])
+        self.paused = False
+        return repeated
+
+    def _draw(self) -> object:
+        if not self._drawn:
+            self.at_first_draw = self._capture_generators()
+        try:
+            index = next(self._source)
+        except StopIteration:
+            self._exhausted = True
+            raise
+        self._drawn += 1
+        self._newest = copy.copy(index)  # Some batch samplers refill one list.
+        return self._newest
+
+
+class SamplerProxy:
+    """What the iterator takes for its sampler."""
+
+    def __init__(
+        self, sampler: Iterable[object], capture_generators: Callable[[], GeneratorStates], *, paused: bool
+    ) -> None:
+        self.paused = paused
+        self.current: SamplerPass
+        self._capture_generators = capture_generators
+        self._sampler = sampler
+        _forward_state_methods(self, sampler)
+
+    def __len__(self) -> int:
+        return len(cast(Sized, self._sampler))
+
+    def __iter__(self) -> SamplerPass:
+        self.current = SamplerPass(iter(self._sampler), self._capture_generators, paused=self.paused)
+        return self.current
+
+
+def _forward_state_methods(proxy: object, target: object) -> None:
+    """StatefulDataLoader looks for these on the sampler and on its iterator."""
+    for name in ("state_dict", "load_state_dict", "update_state_dict"):
+        if hasattr(target, name):
+            setattr(proxy, name, getattr(target, name))
+
+
+def _digest(index: object) -> int:
+    return xxhash.xxh3_64_intdigest(repr(index).encode())

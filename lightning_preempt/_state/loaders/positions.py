@@ -1,0 +1,353 @@
+"""The position within one training loader, and the three ways back to it.
+
+Each of the loaders that Lightning combines keeps its own, since `max_size_cycle` restarts short ones in mid-epoch.
+"""
+
+import copy
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
+from typing import Any, ClassVar, TypedDict, cast
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_preempt._io.keys import StateTree
+from lightning_preempt._log import log
+from lightning_preempt._patches import NotPickled, Patches
+from lightning_preempt._state.generators import Generators, GeneratorStates
+from lightning_preempt._state.loaders import resharded_epoch
+from lightning_preempt._state.loaders.datamodule import DataModuleState
+from lightning_preempt._state.loaders.indices import SamplerPosition
+from lightning_preempt._state.loaders.tracker import LoaderTracker, SavedWorkers, WorkerStates
+from lightning_preempt._state.part import Caveat
+
+LoaderShape = dict[str, str | int | None]  # By the words that a warning uses for each.
+_PROGRESS_SECONDS = 10
+
+
+class PassStart(TypedDict, total=False):
+    """How things stood when a pass over the loader began."""
+
+    generators: GeneratorStates  # At `iter`.
+    reused_workers: bool
+    generators_at_first: GeneratorStates  # At the first `next`.
+    datamodule: StateTree | None
+    remainder: resharded_epoch.EpochRest  # Where the pass is the rest of an epoch after a resize.
+
+
+class SavedPosition(TypedDict, total=False):
+    """What a `LoaderPosition` stores."""
+
+    count: int  # Of the batches handed on.
+    start: PassStart
+    workers: int
+    tap: SavedWorkers | None
+    indices: SamplerPosition | None  # This and the next are of an indexed loader.
+    remainder: resharded_epoch.EpochRest
+    state: StateTree  # This and the next are of a stateful one.
+    has_ended: bool
+
+
+IdleLoader = SavedPosition | SavedWorkers | None  # A stateful loader has a position between two passes too.
+
+
+class LoaderPosition(NotPickled):
+    """What Lightning iterates over in place of the user's loader. It counts the batches, and can go back to a count."""
+
+    method: ClassVar[str]
+
+    def __init__(self, loader: Any, patches: Patches, datamodule: DataModuleState) -> None:
+        self.loader = loader
+        self.tracker = LoaderTracker(loader, patches) if isinstance(loader, DataLoader) else None
+        self.paused = False  # Until the position is restored, so that nothing is loaded in vain.
+        self.caveats: list[Caveat] = []
+        self.generators = Generators()
+        self._datamodule = datamodule
+        self._iterator: Iterator[object] | None = None
+        self._resume_at: SavedPosition | None = None
+        self._count = 0
+        self._start: PassStart = {}
+        self._workers_at_start: WorkerStates = {}
+
+    def __len__(self) -> int:
+        return len(self.loader)
+
+    def __iter__(self) -> "LoaderPosition":
+        position, self._resume_at = self._resume_at, None
+        if not self.paused:
+            self.generators = Generators(loader=self.loader)
+            with self._tracking():
+                if position:
+                    self._start, self._count = position["start"].copy(), position["count"]
+                    self._resume(position)
+                else:
+                    self._begin()
+        return self
+
+    def __next__(self) -> object:
+        if self._iterator is None:
+            raise StopIteration
+        if self._count:
+            batch = next(self._iterator)
+        else:
+            with self._tracking():  # A loader whose `__iter__` is a generator only starts now.
+                batch = self._first(self._iterator)
+        self._count += 1
+        return batch
+
+    @property
+    def _num_workers(self) -> int:
+        return getattr(self.loader, "num_workers", 0)
+
+    def shape(self) -> LoaderShape:
+        """A position means the same only while these stay the same."""
+        batch_sampler = getattr(self.loader, "batch_sampler", None)
+        batch_size = getattr(self.loader if batch_sampler is None else batch_sampler, "batch_size", None)
+        return {
+            "kind of loader": self.method,
+            "batch size": batch_size if isinstance(batch_size, int) else None,
+            "dataset length": _length(getattr(self.loader, "dataset", self.loader)),
+        }
+
+    def capture_lazily(self) -> Callable[[], SavedPosition]:
+        """Notes the position cheaply, as may be needed for every batch. Calling the result spells it out."""
+        common: SavedPosition = {"count": self._count, "start": self._start.copy(), "workers": self._num_workers}
+        details, workers, tracker = self._details(), self._workers_to_save(), self.tracker
+        return lambda: {
+            **common,
+            **details,
+            "tap": tracker.describe(workers) if tracker and tracker.at_creation else None,
+        }
+
+    def resume_at(self, position: SavedPosition) -> None:
+        """Takes effect at the next `iter`."""
+        self._resume_at = position
+        if position["workers"] != self._num_workers:
+            self.caveats.append("num_workers has changed, and with it what the workers draw")
+        if position["workers"] and position["count"] and not position["tap"]:
+            self.caveats.append("a loader's workers were started before `fit`, so what they draw is not saved")
+        if position["workers"] and not getattr(self.loader, "in_order", True):
+            self.caveats.append("a loader has in_order=False")
+
+    def reshard(self, position: SavedPosition) -> tuple[SavedPosition, int] | None:
+        return None
+
+    def capture_idle(self) -> IdleLoader:
+        """Describes the loader between two passes."""
+        return self.tracker.capture_idle() if self.tracker else None
+
+    def restore_idle(self, saved: IdleLoader) -> None:
+        if self.tracker:
+            self.tracker.restore_idle(cast(SavedWorkers | None, saved))
+
+    def close(self) -> None:
+        self._iterator = None
+
+    def _begin(self) -> None:
+        reused = bool(self.tracker and self.tracker.has_persistent_workers)
+        self._count, self._start = 0, {"generators": self.generators.capture(), "reused_workers": reused}
+        self._iterator = iter(self.loader)
+        if self.tracker and reused:
+            self.tracker.delivered = dict(self.tracker.received)
+        self._workers_at_start = dict(self.tracker.received) if self.tracker and reused else {}
+
+    def _first(self, iterator: Iterator[object]) -> object:
+        # Without workers, a sampler draws its seed here and not in `iter`.
+        self._start["generators_at_first"] = self.generators.capture()
+        return next(iterator)
+
+    def _reopen(self, position: SavedPosition, *, paused: bool) -> Iterator[object]:
+        """Begins the saved pass again, with the draws that began it."""
+        if hasattr(self.loader, "next_iter_state"):
+            self.loader.next_iter_state = None  # A datamodule may have given a StatefulDataLoader its own state.
+        if self.tracker and self._start["reused_workers"]:
+            self.tracker.restore_idle(position["tap"])
+        self.generators.restore(self._start["generators"])
+        with self.tracker.restoring(position["tap"], paused=paused) if self.tracker else nullcontext():
+            iterator: Iterator[object] = iter(self.loader)
+        self._iterator, self._workers_at_start = iterator, dict(self.tracker.received) if self.tracker else {}
+        has_drawn_already = paused and position["workers"]  # In `iter`, to give the workers their first work.
+        if self._count and not has_drawn_already:
+            self.generators.restore(self._start["generators_at_first"])
+        return iterator
+
+    def _workers_to_save(self) -> WorkerStates:
+        return dict(self.tracker.delivered) if self.tracker else {}
+
+    def _details(self) -> SavedPosition:
+        return {}
+
+    def _resume(self, position: SavedPosition) -> None:
+        raise NotImplementedError
+
+    def _tracking(self) -> AbstractContextManager[None]:
+        return self.tracker.tracking() if self.tracker else nullcontext()
+
+
+class IndexedPosition(LoaderPosition):
+    """A map-style dataset. The sampler is run again, and no sample is loaded."""
+
+    method = "indexed"
+    tracker: LoaderTracker
+
+    def __next__(self) -> object:
+        batch = super().__next__()
+        if self.tracker.indices is not None:
+            self.tracker.indices.current.delivered()
+        return batch
+
+    def _begin(self) -> None:
+        if getattr(self.loader, "_initial_iter_for_state_dict", False):
+            # A StatefulDataLoader that was asked for its state has made an iterator which the tracker never saw.
+            self.tracker.indices = None
+        super()._begin()
+
+    def shape(self) -> LoaderShape:
+        return {**super().shape(), "number of data-parallel ranks": resharded_epoch.replicas(self.loader)[1]}
+
+    def reshard(self, position: SavedPosition) -> tuple[SavedPosition, int] | None:
+        """A position from which this loader gives just the samples not yet trained on, and its number of batches."""
+        rest = position.get("remainder")
+        if not (
+            rest and rest["order"] and rest["of"] == len(self.loader.dataset) and resharded_epoch.is_plain(self.loader)
+        ):
+            return None
+        generators = Generators(loader=self.loader).capture()
+        start: PassStart = {"generators": generators, "reused_workers": False, "remainder": rest}
+        fresh: SavedPosition = {"count": 0, "start": start, "workers": self._num_workers, "indices": None, "tap": None}
+        return fresh, resharded_epoch.count_batches(self.loader, rest)
+
+    def _details(self) -> SavedPosition:
+        if self.tracker.indices is None:
+            return {"indices": None}
+        indices = self.tracker.indices.current
+        rest = self._start.get("remainder") or {
+            "order": resharded_epoch.describe_order(self.loader, indices.at_first_draw or self.generators.capture()),
+            "of": _length(self.loader.dataset),
+            "done": 0,
+        }
+        done = rest["done"] + self._count * (self.loader.batch_size or 0) * resharded_epoch.replicas(self.loader)[1]
+        return {"indices": indices.position(), "remainder": {**rest, "done": done}}
+
+    def _resume(self, position: SavedPosition) -> None:
+        iterator = self._reopen(position, paused=True)
+        assert self.tracker.indices is not None
+        unknown = SamplerPosition(drawn=self._count, exhausted=False, ahead=[], newest=None, at_first_draw=None)
+        source = resharded_epoch.batches(self.loader, rest) if (rest := self._start.get("remainder")) else None
+        if not self.tracker.indices.current.skip_to(position["indices"] or unknown, source):
+            self.caveats.append("a sampler did not repeat its order, so it may be unseeded or share a generator")
+        self.tracker.prefetch(iterator, self._count)
+
+
+class StatefulPosition(LoaderPosition):
+    """A stream that can save its own position."""
+
+    method = "stateful"
+    _may_be_spent = _has_ended = False
+
+    def __next__(self) -> object:
+        try:
+            return super().__next__()
+        except StopIteration:
+            self._has_ended = True
+            raise
+
+    def capture_idle(self) -> SavedPosition:
+        return {**self.capture_lazily()(), "has_ended": True}
+
+    def restore_idle(self, saved: IdleLoader) -> None:
+        if saved:
+            self.resume_at(cast(SavedPosition, saved))
+            iter(self)
+
+    def _begin(self) -> None:
+        self._has_ended = False
+        super()._begin()
+
+    def _details(self) -> SavedPosition:
+        return {"state": copy.deepcopy(self.loader.state_dict()), "has_ended": self._has_ended}
+
+    def _resume(self, position: SavedPosition) -> None:
+        self.loader.load_state_dict(position["state"])
+        self.generators.restore(self._start["generators"])
+        self._may_be_spent, self._has_ended = True, position["has_ended"]
+        with self.tracker.restoring(position["tap"], paused=self._has_ended) if self.tracker else nullcontext():
+            iterator = iter(self.loader)
+        # Given the state of a pass that has ended, a loader begins the next, and the time for that has not come.
+        self._iterator = None if self._has_ended else iterator
+
+    def _first(self, iterator: Iterator[object]) -> object:
+        may_be_spent, self._may_be_spent = self._may_be_spent, False
+        try:
+            return next(iterator)
+        except StopIteration:
+            if not may_be_spent:
+                raise
+        # Saved before its first batch, a lazy loader still described the end of the pass before.
+        self._iterator = iter(self.loader)
+        return next(self._iterator)
+
+
+class ReplayedPosition(LoaderPosition):
+    """Any other iterable. It is read again from the start of the pass, and the batches are dropped."""
+
+    method = "replayed"
+
+    def _begin(self) -> None:
+        datamodule = self._datamodule.capture()  # The stream may keep its place there.
+        super()._begin()
+        self._start["datamodule"] = datamodule
+
+    def _workers_to_save(self) -> WorkerStates:
+        return self._workers_at_start
+
+    def _resume(self, position: SavedPosition) -> None:
+        iterator = self._reopen(position, paused=False)
+        if self._count:
+            self._replay(iterator)
+
+    def _replay(self, iterator: Iterator[object]) -> None:
+        log.info(
+            f"Replaying {self._count} batches of a stream to reach the saved position. To avoid this, give the "
+            "dataset state_dict and load_state_dict, and use torchdata's StatefulDataLoader."
+        )
+        reported, after_first = time.monotonic(), None
+        for done in range(1, self._count + 1):
+            if next(iterator, self) is self:
+                self.caveats.append(f"a stream ended after {done - 1} of the {self._count} batches it gave before")
+                return
+            if done == 1:
+                after_first = torch.get_rng_state()
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                log.info(f"Replayed {done} of {self._count} batches.")
+        if after_first is not None and not after_first.equal(torch.get_rng_state()):
+            self.caveats.append(
+                "a stream draws from torch's global generator, as the model may, so if those draws decide its order "
+                "it needs a generator of its own"
+            )
+
+
+def position_for(loader: object, patches: Patches, datamodule: DataModuleState) -> LoaderPosition:
+    torchdata = sys.modules.get("torchdata.stateful_dataloader")
+    known = (DataLoader.__iter__, torchdata and torchdata.StatefulDataLoader.__iter__)
+    keeps_position = _is_stateful(loader)
+    if isinstance(loader, DataLoader) and type(loader).__iter__ in known:
+        # For a map-style dataset we do better than StatefulDataLoader, whose state lacks the workers' generators.
+        if not isinstance(loader.dataset, IterableDataset):
+            return IndexedPosition(loader, patches, datamodule)
+        keeps_position &= _is_stateful(loader.dataset) or type(loader).__iter__ is DataLoader.__iter__
+    return (StatefulPosition if keeps_position else ReplayedPosition)(loader, patches, datamodule)
+
+
+def _is_stateful(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
+
+
+def _length(thing: Any) -> int | None:
+    try:
+        return len(thing)
+    except (TypeError, NotImplementedError):
+        return None

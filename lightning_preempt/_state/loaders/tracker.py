@@ -1,0 +1,163 @@
+"""Sees inside the iterators that one DataLoader makes. The loader keeps its type and its attributes."""
+
+import pickle
+import weakref
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any, TypedDict
+
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_preempt._patches import Patches
+from lightning_preempt._state.generators import Generators, GeneratorStates
+from lightning_preempt._state.loaders.indices import SamplerProxy
+from lightning_preempt._state.loaders.workers import WorkerBatch, WorkerHooks, keep_stoppable, starting_workers
+
+WorkerStates = dict[int, bytes]  # Each worker's generators, still pickled, as they arrive with every batch.
+
+_tracking: dict[int, "LoaderTracker"] = {}  # By loader, since one loader may serve twice and so have two trackers.
+
+
+class SavedWorkers(TypedDict):
+    """What it takes to start a loader's workers where they stood."""
+
+    birth: GeneratorStates  # This process's generators when the iterator was made.
+    workers: dict[int, GeneratorStates]
+
+
+class LoaderTracker:
+    """Follows the indices that a loader draws, and the generators of its workers.
+
+    Unless it acts `always`, it does so only while `tracking`, so the user's own loops over the loader are left alone.
+    """
+
+    def __init__(self, loader: DataLoader[object], patches: Patches, *, always: bool = False) -> None:
+        self.loader: Any = loader
+        self._always = always
+        self.indices: SamplerProxy | None = None
+        self.at_creation: GeneratorStates = {}  # The generators when the iterator was made, which seeded its workers.
+        self.delivered: WorkerStates = {}  # After each worker's last batch that was handed on.
+        self.received: WorkerStates = {}  # After each worker's last batch that reached this process.
+        self._saved: SavedWorkers | None = None
+        self._paused = self._is_tracking = False
+        patches.wrap(loader, "_get_iterator", self._make_iterator)
+
+    @property
+    def has_persistent_workers(self) -> bool:
+        return bool(self.loader.persistent_workers and self.loader._iterator is not None and self.at_creation)
+
+    def describe(self, workers: WorkerStates) -> SavedWorkers:
+        return {
+            "birth": self.at_creation,
+            "workers": {worker: pickle.loads(state) for worker, state in workers.items()},
+        }
+
+    @contextmanager
+    def tracking(self) -> Iterator[None]:
+        outermost = _tracking.setdefault(id(self.loader), self) is self and not self._is_tracking
+        self._is_tracking |= outermost
+        self._adopt_persistent_workers()
+        try:
+            yield
+        finally:
+            if outermost:
+                self._is_tracking = False
+                del _tracking[id(self.loader)]
+
+    @contextmanager
+    def restoring(self, saved: SavedWorkers | None, *, paused: bool) -> Iterator[None]:
+        """With `paused`, an iterator made or reset in here draws no index until it is told to skip."""
+        self._saved, self._paused = saved, paused
+        if self.indices is not None:
+            self.indices.paused = paused
+        try:
+            yield
+        finally:
+            self._saved, self._paused = None, False
+            if self.indices is not None:
+                self.indices.paused = False
+
+    def capture_idle(self) -> SavedWorkers | None:
+        """Describes persistent workers between two passes."""
+        if not self.has_persistent_workers:
+            return None
+        iterator = self.loader._iterator
+        # A pass that was cut short leaves work that still draws. A worker whose stream has ended does not answer.
+        tasks, is_working = iterator._task_info, iterator._workers_status
+        while any(len(task) == 1 and is_working[task[0]] for task in tasks.values()):
+            key, data = iterator._get_data()
+            tasks[key] += (data,)
+            iterator._tasks_outstanding -= 1
+            if not isinstance(_payload(data), WorkerBatch):
+                is_working[tasks[key][0]] = False
+        return self.describe(self.received)
+
+    def restore_idle(self, saved: SavedWorkers | None) -> None:
+        """Starting persistent workers draws a seed, which the job that was not interrupted drew long ago."""
+        if saved and self.loader.persistent_workers and self.loader._iterator is None:
+            with self.tracking(), self.restoring(saved, paused=True):
+                self.loader._iterator = self.loader._get_iterator()
+
+    def prefetch(self, iterator: Any, delivered: int) -> None:
+        """Does the prefetching that a paused iterator went without, with each batch on the worker it had before."""
+        iterator._num_yielded = iterator._sampler_iter_yielded = delivered
+        if workers := self.loader.num_workers:
+            for _ in range(delivered % workers):
+                next(iterator._worker_queue_idx_cycle)
+            for _ in range(self.loader.prefetch_factor * workers):
+                iterator._try_put_index()
+
+    def _adopt_persistent_workers(self) -> None:
+        """A peek at the loader before `fit` leaves persistent workers that we did not start."""
+        if self.indices is None and self.loader.persistent_workers and self.loader._iterator is not None:
+            generators = Generators(loader=self.loader)
+            self.indices = SamplerProxy(self.loader._index_sampler, generators.capture, paused=False)
+            self.loader._iterator._index_sampler = self.indices
+
+    def _make_iterator(self, make: Callable[[], Any]) -> object:
+        if _tracking.get(id(self.loader), self if self._always else None) is not self:
+            return make()
+        loader, generators = self.loader, Generators(loader=self.loader)
+        self.received = {}
+        if self._saved:
+            generators.restore(self._saved["birth"])
+            self.received = {worker: pickle.dumps(state) for worker, state in self._saved["workers"].items()}
+        self.at_creation, self.delivered = generators.capture(), dict(self.received)
+        stand_ins: dict[str, object] = {}
+        if self._paused or not isinstance(loader.dataset, IterableDataset):
+            self.indices = SamplerProxy(loader._index_sampler, generators.capture, paused=self._paused)
+            stand_ins["batch_sampler" if loader._auto_collation else "sampler"] = self.indices
+        with Patches() as patches:
+            if loader.num_workers:
+                hooks = WorkerHooks(loader, self.received)
+                stand_ins.update(collate_fn=hooks.collate, worker_init_fn=hooks.start)
+                patches.enter_context(starting_workers())
+            for name, stand_in in stand_ins.items():
+                patches.set(loader, name, stand_in)
+            iterator = make()
+        if loader.num_workers:
+            keep_stoppable(iterator)
+            self._unwrap_batches(iterator)
+        return iterator
+
+    def _unwrap_batches(self, iterator: Any) -> None:
+        """For the iterator's whole life, since persistent workers outlive the fit."""
+        # Weak, because workers shut down when the last reference to their iterator goes.
+        kind, reference = type(iterator), weakref.ref(iterator)
+
+        def get_data() -> object:
+            key, data = kind._get_data(reference())
+            if isinstance(message := _payload(data), WorkerBatch):
+                self.received[message.worker] = message.generators
+            return key, data
+
+        def next_data() -> object:
+            message = kind._next_data(reference())
+            self.delivered[message.worker] = message.generators
+            return message.batch
+
+        iterator._get_data, iterator._next_data = get_data, next_data
+
+
+def _payload(data: object) -> object:
+    return data[0] if type(data) is tuple else data  # StatefulDataLoader sends its own state along.

@@ -1,0 +1,97 @@
+"""What runs inside a DataLoader's worker processes: it reports and restores their generators."""
+
+import os
+import pickle
+import signal
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager, suppress
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, cast
+
+from torch.utils.data import DataLoader, _DatasetKind, get_worker_info
+from torch.utils.data._utils.pin_memory import pin_memory
+from torch.utils.data._utils.worker import WorkerInfo
+from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
+
+from lightning_preempt._patches import Patches
+from lightning_preempt._state.generators import Generators, GeneratorStates
+
+
+@dataclass
+class WorkerBatch:
+    """A batch on its way from a worker, with that worker's generators as they were after making it."""
+
+    batch: Any
+    worker: int
+    generators: bytes
+
+    def pin_memory(self) -> "WorkerBatch":
+        return WorkerBatch(pin_memory(self.batch), self.worker, self.generators)
+
+
+class WorkerHooks:
+    """Stands in for a loader's `worker_init_fn` and `collate_fn`."""
+
+    def __init__(self, loader: DataLoader[object], saved: Mapping[int, bytes]) -> None:
+        self._init, self._collate, self._saved = loader.worker_init_fn, loader.collate_fn, saved
+        self._generators: Generators | None = None
+
+    def start(self, worker: int) -> None:
+        # A preemption often signals the whole process group, and the step in progress may need more batches.
+        signal.signal(signal.SIGTERM, lambda *_: None)
+        _mask_sigterm(blocked=False)
+        if self._init:
+            self._init(worker)
+        if worker in self._saved:
+            self._restore_once_fetcher_exists(pickle.loads(self._saved[worker]))
+
+    def collate(self, samples: Any) -> WorkerBatch:
+        batch = self._collate(samples)
+        self._generators = self._generators or self._find_generators()
+        return WorkerBatch(batch, _worker_info().id, pickle.dumps(self._generators.capture()))
+
+    def _find_generators(self) -> Generators:
+        return Generators(dataset=_worker_info().dataset, collate_fn=self._collate)
+
+    def _restore_once_fetcher_exists(self, state: GeneratorStates) -> None:
+        """Making the fetcher calls `iter(dataset)`, whose draws are already in the saved state."""
+        once = Patches()
+
+        def create_then_restore(create_fetcher: Callable[..., object], *args: object) -> object:
+            once.close()
+            fetcher = create_fetcher(*args)
+            self._find_generators().restore(state)
+            return fetcher
+
+        once.wrap(_DatasetKind, "create_fetcher", create_then_restore)
+
+
+@contextmanager
+def starting_workers() -> Iterator[None]:
+    """Workers inherit the mask, which shields them until `WorkerHooks.start` has run."""
+    _mask_sigterm(blocked=True)
+    try:
+        yield
+    finally:
+        _mask_sigterm(blocked=False)
+
+
+def keep_stoppable(iterator: _MultiProcessingDataLoaderIter) -> None:
+    """Torch and multiprocessing stop a straggler with SIGTERM, which our workers ignore."""
+    for process in iterator._workers:
+        vars(process)["_popen"].terminate = partial(_kill, cast(int, process.pid))
+
+
+def _kill(pid: int) -> None:
+    with suppress(ProcessLookupError):
+        os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
+
+
+def _mask_sigterm(*, blocked: bool) -> None:
+    if hasattr(signal, "pthread_sigmask"):
+        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, {signal.SIGTERM})
+
+
+def _worker_info() -> WorkerInfo:
+    return cast(WorkerInfo, get_worker_info())

@@ -1,0 +1,95 @@
+"""What a module holds beside its state_dict."""
+
+import collections
+from collections.abc import Callable, Collection
+from typing import Any, TypedDict
+
+import torch
+from lightning_utilities.core.apply_func import apply_to_collection
+
+from lightning_preempt._io.flatten import is_plain_data
+from lightning_preempt._io.keys import StateTree
+from lightning_preempt._state.part import Caveat
+
+StepOutputs = dict[str, tuple[list[Any], bool]]  # By attribute: the list, and whether it was on the accelerator.
+
+
+class SavedModule(TypedDict):
+    """What `ModuleState` stores, by the names of submodules and parameters."""
+
+    in_eval_mode: list[str]
+    frozen: list[str]
+    gradients: dict[str, torch.Tensor]
+
+
+class ModuleState:
+    """What is frozen or in eval mode, and the gradients where `has_gradients` says that they matter."""
+
+    def __init__(self, module: torch.nn.Module, has_gradients: Callable[[], bool]) -> None:
+        self._module, self._has_gradients = module, has_gradients
+
+    def capture(self) -> SavedModule:
+        parameters, gradients = named_parameters(self._module), self._has_gradients()
+        return {
+            "in_eval_mode": [name for name, child in named_modules(self._module).items() if not child.training],
+            "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
+            "gradients": {name: p.grad.detach() for name, p in parameters.items() if gradients and p.grad is not None},
+        }
+
+    def restore(self, saved: SavedModule) -> list[Caveat]:
+        in_eval_mode, frozen = set(saved["in_eval_mode"]), set(saved["frozen"])
+        for name, child in named_modules(self._module).items():
+            child.training = name not in in_eval_mode
+        for name, parameter in named_parameters(self._module).items():
+            parameter.requires_grad_(name not in frozen and (parameter.is_floating_point() or parameter.is_complex()))
+            gradient = saved["gradients"].get(name)
+            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+        return []
+
+
+def plain_name(name: str) -> str:
+    """The same whether or not the module was given to `torch.compile`."""
+    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+
+
+def named_modules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
+    return {plain_name(name): child for name, child in module.named_modules()}
+
+
+def named_parameters(module: torch.nn.Module) -> dict[str, torch.nn.Parameter]:
+    return {plain_name(name): parameter for name, parameter in module.named_parameters()}
+
+
+def align_compiled_names(checkpoint: StateTree, module: torch.nn.Module) -> None:
+    """Renames the saved weights, where the attempts disagree about what is compiled."""
+    saved = checkpoint.get("state_dict", {})
+    if not any("_orig_mod" in name for name in (*saved, *dict(module.named_modules()))):
+        return
+    keys = {plain_name(key): key for key in module.state_dict()}
+    paths = {plain_name(path): path for path, _ in module.named_modules()}
+    renamed = collections.OrderedDict((keys.get(plain_name(key), key), value) for key, value in saved.items())
+    vars(renamed)["_metadata"] = {paths.get(plain_name(k), k): v for k, v in getattr(saved, "_metadata", {}).items()}
+    checkpoint["state_dict"] = renamed
+
+
+def filled_lists(module: torch.nn.Module, except_for: Collection[str] = ()) -> dict[str, list[Any]]:
+    return {name: held for name, held in vars(module).items() if type(held) is list and held and name not in except_for}
+
+
+def capture_outputs(module: torch.nn.Module, constants: Collection[str]) -> StepOutputs:
+    """The lists in which a module collects its steps' outputs for `on_train_epoch_end`."""
+    outputs = {}
+    for name, held in filled_lists(module, constants).items():
+        if not is_plain_data(held[0]):
+            continue
+        on_device: list[bool] = []
+        apply_to_collection(held[0], torch.Tensor, lambda tensor, seen=on_device: seen.append(not tensor.is_cpu))
+        outputs[name] = (held, any(on_device))
+    return outputs
+
+
+def restore_outputs(module: torch.nn.Module, saved: StepOutputs, device: torch.device) -> None:
+    for name, (held, on_device) in saved.items():
+        if not getattr(module, name, None):
+            moved = apply_to_collection(held, torch.Tensor, lambda tensor: tensor.to(device))
+            setattr(module, name, moved if on_device else held)

@@ -1,0 +1,82 @@
+"""The user's synced files, stored beside the checkpoints in chunks that are named by their checksums."""
+
+import os
+import secrets
+from collections.abc import Callable, Iterable
+from contextlib import suppress
+
+from lightning_preempt._errors import DamagedCheckpointError
+from lightning_preempt._store import names
+from lightning_preempt._store.manifest import SyncedFile, checksum
+from lightning_preempt._store.names import Attempt
+from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
+from lightning_preempt._store.threads import in_parallel
+
+CHUNK_BYTES = 16 << 20
+PARTIAL_SUFFIX = ".preempt-partial"
+
+
+class ChunkStore:
+    """A job's `_files` folder."""
+
+    def __init__(self, job: Store) -> None:
+        self._store = job / names.FILES
+        self._stored: dict[str, str] = {}  # Checksum -> name.
+
+    def reuse_only(self, files: Iterable[SyncedFile]) -> None:
+        """From now on, `put` skips only the chunks of these files. Any other may be deleted at any time."""
+        self._stored = {_checksum_in(chunk): chunk for file in files for chunk in file.chunks}
+
+    def put(self, attempt: Attempt, read: Callable[[int, int], bytes], size: int) -> SyncedFile:
+        """`read` takes a length and a position. A chunk that is stored already is not uploaded again."""
+
+        def put_chunk(start: int) -> str:
+            data = read(min(CHUNK_BYTES, size - start), start)
+            if (digest := checksum(data)) not in self._stored:
+                self._store.put(f"{attempt}-{digest}", data)
+                self._stored[digest] = f"{attempt}-{digest}"
+            return self._stored[digest]
+
+        return SyncedFile(size, in_parallel(put_chunk, range(0, size, CHUNK_BYTES), PARALLEL_REQUESTS))
+
+    def read_chunk(self, chunk: str) -> bytes:
+        with suppress(MissingObjectError):
+            for _ in range(2):  # The first may have been corrupted in transit.
+                if checksum(data := self._store.get(chunk, CHUNK_BYTES)) == _checksum_in(chunk):
+                    return data
+        raise DamagedCheckpointError(f"{names.FILES}/{chunk} is missing or does not match its checksum")
+
+    def fetch(self, file: SyncedFile, path: str, install: Callable[[str, str], None]) -> None:
+        """Only once all of the file has arrived is `install` called, to put it from beside `path` in its place."""
+        os.makedirs(os.path.dirname(path), exist_ok=True)
+        partial = os.path.join(os.path.dirname(path), f".{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
+        try:
+            with open(partial, "wb") as out:
+                for start in range(0, len(file.chunks), PARALLEL_REQUESTS):
+                    chunks = file.chunks[start : start + PARALLEL_REQUESTS]
+                    out.writelines(in_parallel(self.read_chunk, chunks, PARALLEL_REQUESTS))
+            install(partial, path)
+        finally:
+            with suppress(FileNotFoundError):
+                os.remove(partial)
+
+    def size(self) -> int:
+        return sum(self._store.list().values())
+
+    def collect_garbage(self, needed: Iterable[str], attempt: Attempt | None = None) -> None:
+        """Leaves the chunks of attempts later than `attempt`, whose manifests may be yet to come."""
+        kept = set(needed)
+        owners = {chunk: names.chunk_owner(chunk) for chunk in self._store.list() if chunk not in kept}
+        garbage = [chunk for chunk, owner in owners.items() if owner and (attempt is None or owner <= attempt)]
+        in_parallel(self._store.delete, garbage, PARALLEL_REQUESTS)
+
+
+def is_same(file: SyncedFile, path: str) -> bool:
+    if not os.path.isfile(path) or os.path.getsize(path) != file.size:
+        return False
+    with open(path, "rb") as local:
+        return all(checksum(local.read(CHUNK_BYTES)) == _checksum_in(chunk) for chunk in file.chunks)
+
+
+def _checksum_in(chunk: str) -> str:
+    return chunk.rpartition("-")[2]

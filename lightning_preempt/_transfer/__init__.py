@@ -1,1 +1,0 @@
-"""Saving and loading whole checkpoints, across ranks. Knows torch and the store, but not Lightning."""

@@ -1,0 +1,80 @@
+"""LightningCLI, with the user's script unchanged."""
+
+import os
+import signal
+import sys
+from contextlib import suppress
+
+import fsspec
+import pytest
+import yaml
+
+from tests.support import train
+from tests.support.commands import ROOT, reported
+from tests.support.processes import Launch
+from tests.support.servers import SCHEMES
+
+USERS_CONFIG = {
+    "trainer": {
+        "max_epochs": 3,
+        "logger": False,
+        "enable_checkpointing": False,
+        "callbacks": ["tests.support.train.Hello"],
+    }
+}
+APPEND = ["--trainer.callbacks+=lightning_preempt.PreemptCheckpoint", "--trainer.callbacks.dirpath=store"]
+
+
+def fit(folder, *arguments, fate=""):
+    def main():
+        os.chdir(folder)
+        os.environ.update(FATE=fate, LIGHTNING_PREEMPT_JOB_ID=folder.name)
+        sys.argv = ["train.py", "fit", "--config=mine.yaml", *map(str, arguments)]
+        train.main()
+
+    (folder / "mine.yaml").write_text(yaml.safe_dump(USERS_CONFIG))
+    return Launch(main)
+
+
+@pytest.fixture(scope="module")
+def weights(tmp_path_factory):
+    return reported(fit(tmp_path_factory.mktemp("calm")).ok().output, "weights")
+
+
+def assert_same_command_resumes(folder, weights, *arguments):
+    fit(folder, *arguments, fate="term").ends_with(143)
+    output = fit(folder, *arguments, fate="term").ok().output
+    assert [reported(output, key) for key in ("start", "weights", "hello")] == [[6], weights, [True]]
+
+
+@pytest.mark.parametrize("config", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
+def test_each_shipped_config(config, tmp_path, weights, start_server, monkeypatch):
+    if config.stem != "local":
+        options = start_server(config.stem).place("").options
+        for protocol in fsspec.get_filesystem_class(SCHEMES[config.stem]).protocol:
+            monkeypatch.setitem(fsspec.config.conf, protocol, options)
+        dirpath = yaml.safe_load(config.read_text())["trainer"]["callbacks+"][0]["init_args"]["dirpath"]
+        with suppress(FileExistsError):  # The docs' examples use the same bucket.
+            fsspec.filesystem(SCHEMES[config.stem]).mkdir(dirpath.split("/")[2])
+    assert_same_command_resumes(tmp_path, weights, "--config", config)
+
+
+def test_appending_on_the_command_line(tmp_path, weights):
+    assert_same_command_resumes(
+        tmp_path, weights, *APPEND, "--trainer.callbacks.train_time_interval=10m", "--trainer.callbacks.notices=off"
+    )
+
+
+def test_auto_resume_is_a_flag(tmp_path):
+    arguments = ["--config", ROOT / "configs/local.yaml"]
+    fit(tmp_path, *arguments, fate="term").ends_with(143)
+    assert reported(fit(tmp_path, *arguments, "--trainer.callbacks.auto_resume=false").ok().output, "start") == [0]
+
+
+def test_rerun_works_where_the_first_attempt_died_before_training(tmp_path, monkeypatch):
+    with monkeypatch.context() as patch:
+        patch.setattr(train.Hello, "on_fit_start", lambda *_: os.kill(os.getpid(), signal.SIGKILL))
+        fit(tmp_path, *APPEND).killed()
+    assert (tmp_path / "config.yaml").exists()
+    assert "to NOT exist" in fit(tmp_path, *APPEND, "--model.width=3").ends_with(1).output
+    fit(tmp_path, *APPEND).ok()

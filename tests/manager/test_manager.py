@@ -1,0 +1,171 @@
+"""A job's checkpoints, with no Trainer."""
+
+import collections
+import errno
+import threading
+from pathlib import Path
+
+import pytest
+
+from lightning_preempt import DamagedCheckpointError, StoreError, SupersededError
+from lightning_preempt._store.backends import Folder
+from lightning_preempt._store.chunks import ChunkStore
+from tests.support.attempts import open_job, save, start_attempt, weights
+from tests.support.damage import contents, empty, flip, folders, make_newer, truncate
+from tests.support.training import JOB, steps
+
+SHARD = "rank0-shared0.safetensors"
+
+
+@pytest.fixture
+def killed(tmp_path):
+    """Has checkpoints at steps 6, 4 and 2."""
+    save(start_attempt(tmp_path)[0], 2, 4, 6)
+    return tmp_path
+
+
+def test_creating_dirpath_is_logged_once(tmp_path, caplog):
+    save(start_attempt(tmp_path / "new")[0], 1)
+    open_job(tmp_path / "new", job_id="other")
+    assert caplog.text.count("the mount is missing") == 1
+
+
+def test_numbering_continues_and_nothing_is_overwritten(killed):
+    before = contents(killed)
+    save(start_attempt(killed, keep_last=50)[0], 8)
+    assert before.items() <= contents(killed).items()
+    assert [folder.name.split("-")[1::3] for folder in folders(killed)[:2]] == [
+        ["attempt2", "seq4"],
+        ["attempt1", "seq3"],
+    ]
+
+
+@pytest.mark.parametrize("file", [SHARD, "rank0-state.json", "manifest.json"])
+@pytest.mark.parametrize("damage", [flip, truncate, empty, Path.unlink])
+def test_damaged_checkpoint_is_named_and_passed_over(killed, file, damage, caplog):
+    damage(folders(killed)[0] / file)
+    manager, step = start_attempt(killed)
+    assert f"Checkpoint at step 6 is damaged: {file}" in caplog.text
+    assert (step, manager.search.steps_lost) == (4, 2)
+
+
+def test_folder_without_its_marker_is_an_unfinished_save(killed, caplog):
+    unfinished = folders(killed)[0]
+    (unfinished / "COMMITTED").unlink()
+    manager, step = start_attempt(killed, keep_last=50)
+    save(manager, 5)
+    assert step == 4
+    assert "damaged" not in caplog.text
+    assert not unfinished.exists()
+
+
+def test_max_rollback_steps(killed):
+    for folder in folders(killed)[:2]:
+        flip(folder / SHARD)
+    with pytest.raises(DamagedCheckpointError, match="max_rollback_steps=3"):
+        start_attempt(killed, max_rollback_steps=3)
+    assert start_attempt(killed, max_rollback_steps=4)[1] == 2
+
+
+def test_damaged_checkpoints_do_not_count_as_kept(killed):
+    flip(folders(killed)[0] / SHARD)
+    save(start_attempt(killed)[0], 5)
+    assert steps(killed) == [5, 4, 2]
+
+
+def test_pruning_spares_newer_formats_and_foreign_files(killed):
+    middle, oldest = folders(killed)[1:]
+    make_newer(oldest)
+    (middle / "notes.txt").write_text("mine")
+    (middle.parent / "README").write_text("mine")
+    save(start_attempt(killed, keep_last=1)[0], 12)
+    assert steps(killed) == [12, 2]
+    assert [path.name for path in middle.iterdir()] == ["notes.txt"]
+    assert (middle.parent / "README").exists()
+
+
+def test_jobs_and_names_are_kept_apart(killed):
+    for other in ({"job_id": f"{JOB}1"}, {"name": "_checkpoints"}):
+        manager, step = start_attempt(killed, **other)
+        save(manager, 12)
+        assert step == 0
+    assert start_attempt(killed)[1] == 6
+
+
+def test_only_a_claim_supersedes_a_live_attempt(tmp_path):
+    older, _ = start_attempt(tmp_path)
+    open_job(tmp_path).load_latest()
+    assert save(older, 1).committed.step == 1
+    start_attempt(tmp_path)
+    assert isinstance(older.fatal_error(save(older, 2)), SupersededError)
+    assert steps(tmp_path) == [1]
+
+
+def test_save_that_is_never_started_leaves_no_trace(tmp_path):
+    manager, _ = start_attempt(tmp_path)
+    manager.save({"weights": weights(1)}, {"step": 1})
+    assert not manager.status().is_saving
+    assert save(manager, 2).committed.sequence == 1
+    assert steps(tmp_path) == [2]
+
+
+def test_outage_lasts_from_the_first_failure_to_the_next_commit(tmp_path, monkeypatch):
+    def full(*_):
+        raise OSError(errno.ENOSPC, "No space left on device")
+
+    manager, _ = start_attempt(tmp_path, max_outage=1e-9)
+    save(manager, 1)
+    with monkeypatch.context() as patch:
+        patch.setattr(Folder, "_write", full)
+        first, second = save(manager, 2), save(manager, 3)
+    assert (second.committed.step, second.is_store_failing, second.failing_since) == (1, True, first.failing_since)
+    assert isinstance(manager.fatal_error(second), StoreError)
+    healed = save(manager, 4)
+    assert (healed.committed.step, healed.is_store_failing, manager.fatal_error(healed)) == (4, False, None)
+
+
+def test_cancelled_save_commits_nothing_and_is_no_outage(tmp_path):
+    manager, _ = start_attempt(tmp_path)
+    pending = manager.save({"weights": weights(1)}, {"step": 1})
+    pending.cancel()
+    pending.start()
+    assert pending.wait(60)
+    assert (steps(tmp_path), manager.status().failing_since) == ([], None)
+
+
+def test_status_follows_a_save_from_any_thread(tmp_path, monkeypatch):
+    manager, _ = start_attempt(tmp_path)
+    may_write, write = threading.Event(), Folder._write
+    monkeypatch.setattr(Folder, "_write", lambda *arguments: (may_write.wait(), write(*arguments)))
+    pending = manager.save({"weights": weights(1)}, {"step": 1})
+    starters = [threading.Thread(target=pending.start) for _ in range(4)]
+    [(thread.start(), thread.join()) for thread in starters]
+    during = pending.status()
+    assert not pending.wait(0)
+    may_write.set()
+    assert pending.wait(60)
+    assert (during.is_running, during.committed_at, pending.status().error) == (True, None, None)
+    assert steps(tmp_path) == [1]
+
+
+def test_pruning_synced_files_lists_each_folder_once(tmp_path, monkeypatch):
+    class OneFile:
+        versions = iter(range(9))
+
+        def capture(self):
+            data = bytes([next(self.versions)])
+            return lambda attempt: {"folder:a": {"x": ChunkStore(manager.job.store).put(attempt, lambda *_: data, 1)}}
+
+        def note_commit(self, synced):
+            listed.clear()
+
+    listed, list_folder = collections.Counter(), Folder.list
+    monkeypatch.setattr(
+        Folder, "list", lambda self, path, t: (listed.update([Path(path).name]), list_folder(self, path, t))[1]
+    )
+    manager = open_job(tmp_path, keep_last=1)
+    manager.load_latest()
+    manager.claim({}, OneFile())
+    save(manager, 1, 2)
+    assert listed == {"_checkpoints": 1, "_attempts": 1, "_files": 1}
+    assert len(list((tmp_path / JOB / "_files").iterdir())) == 1

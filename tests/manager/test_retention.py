@@ -1,0 +1,33 @@
+from lightning_preempt._manager.retention import expendable
+from lightning_preempt._store.names import Attempt, CheckpointName
+
+
+def name(sequence, attempt=1, line=1, fit=1, step=0):
+    return CheckpointName(Attempt(line, attempt, "0000abcd"), sequence, fit, step)
+
+
+def test_names_survive_the_store_and_order_by_attempt_not_step():
+    older, newer = name(90, attempt=9, step=5000), name(10, attempt=10, step=3)
+    assert CheckpointName.parse(str(older)) == older
+    assert older < newer
+
+
+def test_keeps_the_newest():
+    present = [name(sequence) for sequence in range(1, 6)]
+    assert expendable(present, present, name(5), keep_last=3) == [name(1), name(2)]
+    assert expendable(present, present, name(5), keep_last=1) == present[:4]
+
+
+def test_unfinished_and_damaged_go_and_do_not_count():
+    present = [name(sequence) for sequence in range(1, 6)]
+    assert expendable(present, [name(1), name(2), name(5)], name(5), keep_last=3) == [name(3), name(4)]
+
+
+def test_leaves_newer_attempts_other_lines_and_other_fits():
+    present = [name(1, line=1), name(2, line=2, fit=2), name(3, line=2), name(4, line=2, attempt=2)]
+    assert expendable(present, present, name(3, line=2), keep_last=1) == []
+
+
+def test_keeps_the_last_healthy_one():
+    present = [name(sequence) for sequence in range(1, 6)]
+    assert expendable(present, present, name(5), keep_last=2, healthy=name(2)) == [name(1), name(3)]
