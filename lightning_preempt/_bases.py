@@ -37,6 +37,7 @@ if TYPE_CHECKING:
         callbacks: list[Callback]
         datamodule: LightningDataModule | None
         fast_dev_run: int
+        reload_dataloaders_every_n_epochs: int
 
 else:
     _packages = _import_both()

@@ -1,7 +1,11 @@
 """The package's logger, and how values are worded in messages."""
 
 import logging
+import re
 import sys
+
+# Text under such a name is neither shown nor stored.
+SECRET_NAME = re.compile(r"secret|passw|credential|(^|[_.])(token|key)$", re.IGNORECASE)
 
 
 class _Fallback(logging.Handler):

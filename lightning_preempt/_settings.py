@@ -2,6 +2,7 @@
 
 import os
 import secrets
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -14,7 +15,7 @@ from lightning_preempt._platforms.notices import CLOUDS
 from lightning_preempt._store.urls import normalize, scheme_of
 
 NOTICES_VARIABLE = "LIGHTNING_PREEMPT_NOTICES"
-_INTERPRETER = secrets.token_hex(4)
+_tokens: dict[int, str] = defaultdict(lambda: secrets.token_hex(8))  # By process ID, which another launch may reuse.
 
 
 @dataclass(frozen=True)
@@ -36,9 +37,10 @@ class Settings:
     sync_artifacts: bool
     sync_dirs: Mapping[str, str]  # As typed, and in full.
     weights_only: bool
+    exclude_state: tuple[str, ...]
     storage_options: Mapping[str, object] = field(repr=False)
     # Names the process that made the callback, also in the ranks that it spawns.
-    origin: str = field(default_factory=lambda: f"{_INTERPRETER}-{os.getpid()}")
+    origin: str = field(default_factory=lambda: _tokens[os.getpid()])
 
     def __post_init__(self) -> None:
         if self.every_n_train_steps and self.interval_seconds:
@@ -53,6 +55,10 @@ class Settings:
     @property
     def label(self) -> str:
         return printable(f"job {self.job_id.value}" + (f", name {self.name}" if self.name else ""))
+
+
+def own_origins() -> list[str]:
+    return [token for process, token in _tokens.items() if process == os.getpid()]
 
 
 def resolve_job_id(given: object, dirpath: str) -> job_ids.JobId:
@@ -107,6 +113,15 @@ def folders(value: Any) -> dict[str, str]:
     if any(scheme_of(folder) or os.path.isfile(folder) for _, folder in resolved):
         raise ConfigurationError("sync_dirs takes local folders. Name a file's folder, and leave out URLs.")
     return {os.path.normpath(each): folder for each, folder in resolved}
+
+
+def patterns(value: object) -> tuple[str, ...]:
+    if value is None:
+        return ()
+    typed = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
+    if all(isinstance(each, str) and each.strip() for each in typed):
+        return tuple(str(each).strip() for each in typed)
+    raise ConfigurationError(f'exclude_state must be a pattern such as "*.cache", or a list of them, not {value!r}.')
 
 
 def options(value: object) -> dict[str, object]:

@@ -35,7 +35,7 @@ class PreemptCheckpoint(Callback):
         dirpath: A folder, a mount, or a URL such as `az://container/runs`, `gs://bucket/runs` or `s3://bucket/runs`.
         job_id: The key that stays the same across retries. By default `LIGHTNING_PREEMPT_JOB_ID`, else the
             platform's ID, else `default` for a folder and an error for a URL.
-        name: Separates several trainings in one job, such as folds or stages.
+        name: Separates trainings of one job that run side by side, or not always in the same order.
         auto_resume: `False` starts a fresh line of checkpoints, and does so again on every retry.
         every_n_train_steps: Save after this many optimizer steps.
         train_time_interval: Save after this much time, such as `"10m"`. With neither, the cadence is automatic.
@@ -50,6 +50,8 @@ class PreemptCheckpoint(Callback):
             and bring them back on a resume.
         sync_dirs: Local folders to treat likewise, of up to 10 GiB and 10,000 files each.
         weights_only: `False` lets a resume run pickled code from the store, as in `torch.load`.
+        exclude_state: Glob patterns of attributes that a resume leaves alone, as the log spells them, such as
+            `"*.cache"`. `"*"` is all of them.
         storage_options: Passed to fsspec, on top of its own configuration.
     """
 
@@ -71,6 +73,7 @@ class PreemptCheckpoint(Callback):
         sync_artifacts: bool = True,
         sync_dirs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
         weights_only: bool = True,
+        exclude_state: str | Sequence[str] = (),
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         url = urls.normalize(dirpath, "dirpath")
@@ -91,6 +94,7 @@ class PreemptCheckpoint(Callback):
             sync_artifacts=check.flag(sync_artifacts, "sync_artifacts"),
             sync_dirs=check.folders(sync_dirs),
             weights_only=check.flag(weights_only, "weights_only"),
+            exclude_state=check.patterns(exclude_state),
             storage_options=check.options(storage_options),
         )
         self._fit: ProtectedFit | None = None
@@ -127,7 +131,7 @@ class PreemptCheckpoint(Callback):
         if self._fit.controller:
             self._fit.controller.on_boundary(boundary)
         if boundary is Boundary.END:
-            self._fit.identity.note_finished()
+            self._fit.training.note_finished()
 
     def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
         """A preemption does not wait for a long validation to end."""

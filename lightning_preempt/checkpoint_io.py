@@ -18,7 +18,7 @@ from lightning_preempt._io.flatten import flatten, gc_paused
 from lightning_preempt._io.keys import OPTIONAL_KEYS, without_our_keys
 from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._io.ranks import Ranks
-from lightning_preempt._io.reader import Checkpoint, LoadOptions, Templates
+from lightning_preempt._io.reader import Checkpoint, LoadOptions, LoadTarget
 from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
 from lightning_preempt._io.shards import RankShards, copy_shards
 from lightning_preempt._io.staging import StagingBuffer
@@ -71,8 +71,8 @@ class ShardedCheckpointIO(CheckpointIO):
                 os.makedirs(os.path.dirname(store.url), exist_ok=True)  # ModelCheckpoint may put a link there at once.
         self.wait()
         shards = self._copy(checkpoint)
-        if shards.needs_code and self._weights_only:
-            place, kind = next(iter(shards.needs_code.items()))
+        if (unsafe := {**shards.needs_code, **shards.needs_class}) and self._weights_only:
+            place, kind = next(iter(unsafe.items()))
             log.warning(f"Loading {store} will be refused, because {place} is a {kind}. {SAFE_LOAD_FIX}")
         step = checkpoint.get("global_step") if isinstance(checkpoint, dict) else None
         self._enqueue(lambda save: self._replace(Job(store), shards, max(step, 0) if type(step) is int else 0, save))
@@ -102,7 +102,7 @@ class ShardedCheckpointIO(CheckpointIO):
         store = self._open(path)
         if not fallback.is_ours(store):
             return torch.load(_ordinary_file(store), map_location=map_location or "cpu", weights_only=weights_only)
-        state = without_our_keys(self._load(store, weights_only).state)
+        state = without_our_keys(self._load(store, weights_only, LoadTarget()).state)
         if isinstance(map_location, str | torch.device) and torch.device(map_location).type != "cpu":
             return apply_to_collection(state, torch.Tensor, lambda tensor: tensor.to(map_location))
         return state
@@ -139,15 +139,13 @@ class ShardedCheckpointIO(CheckpointIO):
         """Checksums, uploads and commits, on the thread of `save`."""
         return self._writer.write(shards, folder, summary, save, before_commit)
 
-    def _load(self, store: Store, weights_only: bool, templates: Templates | None = None) -> Checkpoint:
-        return fallback.load(store, LoadOptions(weights_only, self._ranks, templates))
+    def _load(self, store: Store, weights_only: bool, target: LoadTarget) -> Checkpoint:
+        return fallback.load(store, LoadOptions(weights_only, self._ranks, target))
 
     def _load_newest(
-        self, job: Job, weights_only: bool, templates: Templates | None, fit: int, max_rollback_steps: int | None
+        self, job: Job, weights_only: bool, target: LoadTarget, fit: int, max_rollback_steps: int | None
     ) -> fallback.SearchResult:
-        return fallback.load_newest_valid(
-            job, LoadOptions(weights_only, self._ranks, templates), fit, max_rollback_steps
-        )
+        return fallback.load_newest_valid(job, LoadOptions(weights_only, self._ranks, target), fit, max_rollback_steps)
 
     # The plugin's own bookkeeping.
 

@@ -44,6 +44,8 @@ def test_durations_as_people_type_them(typed, seconds):
         {"job_id": " "},
         {"name": ["a"]},
         {"storage_options": "key=1"},
+        {"exclude_state": True},
+        {"exclude_state": ["*.cache", ""]},
     ],
     ids=str,
 )

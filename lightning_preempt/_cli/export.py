@@ -1,11 +1,11 @@
 """Writes a checkpoint out as an ordinary file."""
 
 import os
-from collections.abc import Callable
+from argparse import Namespace
+from collections.abc import Callable, Iterator
 from pathlib import Path
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from safetensors.torch import save_file
 
 from lightning_preempt._errors import ConfigurationError, StoreError
@@ -44,8 +44,7 @@ def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[in
 
 
 def _make_ordinary(state: StateTree) -> list[str]:
-    texts, omissions = list[str](), []
-    apply_to_collection([state.get(key) for key in OPTIONAL_KEYS], str, texts.append)
+    texts, omissions = _texts([state.get(key) for key in OPTIONAL_KEYS]), []
     if stand_ins := sorted(set(filter(is_placeholder, texts))):
         omissions.append(
             f"The hyperparameters hold {', '.join(stand_ins)}. Pass those objects to load_from_checkpoint, or export "
@@ -55,6 +54,17 @@ def _make_ordinary(state: StateTree) -> list[str]:
         del state["optimizer_states"]
         omissions.append("The optimizer's state is left out, because it is split over the ranks by ZeRO.")
     return omissions
+
+
+def _texts(value: object) -> Iterator[str]:
+    """Looks only into plain containers: reading a config would resolve it, or run its checks."""
+    if isinstance(value, Namespace):
+        value = vars(value)
+    if isinstance(value, dict | list | tuple):
+        for each in dict.values(value) if isinstance(value, dict) else value:
+            yield from _texts(each)
+    elif isinstance(value, str):
+        yield value
 
 
 def _weights(state_dict: dict[str, object]) -> dict[str, torch.Tensor]:

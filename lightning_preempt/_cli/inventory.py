@@ -15,7 +15,7 @@ from lightning_preempt._errors import (
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.job import History, Job
-from lightning_preempt._store.manifest import Summary
+from lightning_preempt._store.manifest import Summary, has_diverged
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
@@ -53,7 +53,7 @@ class Entry:
     def state(self) -> str:
         if self.problem:
             return "newer format" if self.is_newer_format else "damaged"
-        if self.summary.get("finite") is False:
+        if has_diverged(self.summary):
             return "not finite"
         return "finished" if self.summary.get("finished") else "committed"
 

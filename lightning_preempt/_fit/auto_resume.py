@@ -8,9 +8,10 @@ from lightning_preempt._artifacts.restorer import ArtifactRestorer
 from lightning_preempt._fit import caveats
 from lightning_preempt._fit.ckpt_path import load_warm_start
 from lightning_preempt._fit.controller import SaveController
-from lightning_preempt._fit.identity import TrainingIdentity, training_number
+from lightning_preempt._fit.identity import TrainingIdentity, run_conditions
 from lightning_preempt._fit.protected_fit import ProtectedFit
-from lightning_preempt._io.reader import Checkpoint
+from lightning_preempt._fit.sequence import Training
+from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._lightning.launchers import allow_saved_config
 from lightning_preempt._log import counted, log, printable
 from lightning_preempt._manager.manager import CheckpointManager
@@ -24,18 +25,19 @@ UPLOAD_GRACE_SECONDS = 10.0  # After Ctrl+C or an exception.
 def auto_resume(fit: ProtectedFit) -> Iterator[None]:
     """Takes a fit from `setup` to its first step. Lightning has work to do at each `yield`."""
     trainer, loop, ranks, began = fit.trainer, fit.loop, fit.ranks, time.monotonic()
-    conditions = caveats.run_conditions()
+    conditions = run_conditions()
 
     # 1. The job ID. Rank 0 decides: a launcher may not hand the others all that the ID is made from.
     settings = fit.settings = replace(fit.settings, job_id=ranks.on_first(lambda: fit.settings.job_id))
-    manager = CheckpointManager(settings, ranks, training_number(trainer, settings))
+    manager = CheckpointManager(settings, ranks)
     allow_saved_config(trainer, ranks, lambda: bool(manager.job.recorded_attempts()))
     yield  # Lightning configures the model.
 
-    # 2. The newest valid checkpoint, if it is this training's.
-    identity = fit.identity = TrainingIdentity(trainer, settings, manager.fit, conditions)
-    templates = loop.state.strategy.templates()
-    checkpoint = manager.load_latest(templates)
+    # 2. The newest valid checkpoint of this training, which is one in the job's sequence.
+    identity = TrainingIdentity(loop.state, settings, conditions)
+    training = fit.training = Training(loop.state, settings, ranks, identity)
+    target = LoadTarget(loop.state.strategy.templates(), classes := loop.state.script.classes())
+    checkpoint = manager.load_latest(training.number, target, training.goes_on_from)
     summary = checkpoint.manifest.summary if checkpoint else {}
     if checkpoint:
         identity.check_model(checkpoint)
@@ -45,15 +47,23 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
     artifacts.restore(checkpoint, ranks)
     if ranks.rank == 0:
         _log_start(fit, manager, checkpoint)
-    if checkpoint := checkpoint or load_warm_start(loop.ckpt_path, settings, ranks, templates):
+        if not identity.record["is_seeded"]:
+            log.warning(caveats.UNSEEDED)
+    if checkpoint := checkpoint or load_warm_start(loop.ckpt_path, settings, ranks, target):
         loop.restore(checkpoint)
-    del checkpoint, templates  # Or the weights would stay in memory twice.
+    del checkpoint, target  # Or the weights would stay in memory twice.
     yield  # Lightning loads the state and runs the start hooks, and `Restore` puts back the rest.
 
-    if loop.caveats is not None:
-        caveats.warn(trainer, ranks, loop.caveats, identity)
+    identity.note_optimizers()
+    if loop.has_ended and not any(name.fit > training.number for name in manager.search.history.candidates()):
+        if changes := ranks.on_first(lambda: identity.changed_hyperparameters() + identity.other_changes()):
+            raise identity.refusal(changes)
+    elif ranks.rank == 0:
+        caveats.report_changes(identity)
+    if loop.report:
+        caveats.report_resume(trainer, ranks, loop.report, identity, classes, trains_on=not loop.has_ended)
+    del classes
     if loop.has_ended:
-        identity.check_finished()
         return
 
     # 4. The claim. Only now, so that a launch which fails to restore cannot stop a healthy one.
@@ -66,6 +76,7 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
         "event_files": artifacts.event_files,
     }
     manager.claim(record, artifacts.uploader() if ranks.rank == 0 else None)
+    training.note_start()
     fit.cleanup.callback(manager.close, UPLOAD_GRACE_SECONDS)
     policy = SavePolicy(settings, trainer.global_step, summary.get("trained_seconds", 0.0), shortest_notice(fit.cloud))
     fit.controller = SaveController(loop.state, identity.record, manager, policy, ranks, fit.monitor, fit.shutdown)
@@ -74,7 +85,7 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
 
 def _log_start(fit: ProtectedFit, manager: CheckpointManager, checkpoint: Checkpoint | None) -> None:
     settings, search, ckpt_path = fit.settings, manager.search, fit.loop.ckpt_path
-    job = f"{settings.label} ({settings.job_id.source})"
+    job = f"training {manager.fit} of " * (manager.fit > 1) + f"{settings.label} ({settings.job_id.source})"
     say = log.info if settings.auto_resume and not (search.damaged or search.diverged) else log.warning
     if checkpoint and search.name:
         reasons = [f"{len(search.damaged)} damaged"] if search.damaged else []
@@ -93,4 +104,3 @@ def _log_start(fit: ProtectedFit, manager: CheckpointManager, checkpoint: Checkp
         else:
             why = f"there is no checkpoint in {printable(settings.job_url)}"
         say(f"Starting {job} from {printable(str(ckpt_path)) if ckpt_path else 'scratch'}: {why}.")
-    caveats.warn_if_unseeded()

@@ -9,7 +9,8 @@ from lightning_preempt._errors import ConfigurationError, StoreError
 from lightning_preempt._io.fallback import is_ours
 from lightning_preempt._io.keys import KEY, StateTree, without_our_keys
 from lightning_preempt._io.ranks import Ranks
-from lightning_preempt._io.reader import Checkpoint, Templates
+from lightning_preempt._io.reader import Checkpoint, LoadTarget
+from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.strategies import StrategyAdapter, adapter_for
 from lightning_preempt._patches import Patches
 from lightning_preempt._settings import Settings
@@ -19,10 +20,8 @@ from lightning_preempt._store.store import Store
 from lightning_preempt.checkpoint_io import ShardedCheckpointIO
 
 
-def load_warm_start(
-    ckpt_path: object, settings: Settings, ranks: Ranks, templates: Templates | None
-) -> Checkpoint | None:
-    checkpoint = _load_if_ours(ckpt_path, settings, ranks, templates)
+def load_warm_start(ckpt_path: object, settings: Settings, ranks: Ranks, target: LoadTarget) -> Checkpoint | None:
+    checkpoint = _load_if_ours(ckpt_path, settings, ranks, target)
     if checkpoint and KEY in checkpoint.state:
         checkpoint.state[KEY]["should_stop"] = False  # That was another job's decision.
     return checkpoint
@@ -35,7 +34,8 @@ def accept_for_evaluation(trainer: Trainer, settings: Settings, patches: Patches
         load_ordinary: Callable[..., StateTree], path: str, *args: object, **kwargs: object
     ) -> StateTree:
         # Each rank loads alone and gets rank 0's state, as from an ordinary checkpoint.
-        if checkpoint := _load_if_ours(path, settings, Ranks(), strategy.templates()):
+        target = LoadTarget(strategy.templates(), Script(trainer, ()).classes())
+        if checkpoint := _load_if_ours(path, settings, Ranks(), target):
             state = without_our_keys(checkpoint.state)
             align_compiled_names(state, trainer.lightning_module)
             strategy.accept_local_state(state, patches)
@@ -47,9 +47,7 @@ def accept_for_evaluation(trainer: Trainer, settings: Settings, patches: Patches
     patches.wrap(trainer.strategy, "load_checkpoint", load_checkpoint)
 
 
-def _load_if_ours(
-    ckpt_path: object, settings: Settings, ranks: Ranks, templates: Templates | None
-) -> Checkpoint | None:
+def _load_if_ours(ckpt_path: object, settings: Settings, ranks: Ranks, target: LoadTarget) -> Checkpoint | None:
     """Anything else is Lightning's business."""
     if not ckpt_path or not isinstance(ckpt_path, str | os.PathLike):
         return None
@@ -67,4 +65,4 @@ def _load_if_ours(
         if url.endswith((".ckpt", ".pt", ".pth")):  # A file may be readable where nothing can be listed.
             return None
         raise
-    return ShardedCheckpointIO._across(ranks)._load(store, settings.weights_only, templates)
+    return ShardedCheckpointIO._across(ranks)._load(store, settings.weights_only, target)

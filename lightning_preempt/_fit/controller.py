@@ -13,7 +13,6 @@ from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning import metrics
 from lightning_preempt._lightning.snapshot import Boundary, TrainerState
-from lightning_preempt._log import log
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import SavePolicy
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
@@ -129,8 +128,6 @@ class SaveController:
 
     def _finish(self) -> None:
         self._save_and_wait(Boundary.END, self._agree())
-        if self.manager.unloadable:
-            log.warning(str(self.manager.unloadable))
         failure = next(filter(None, self._ranks.gather(self.manager.status().failure)), None)
         if (level := PreemptionLevel(self._ranks.maximum([self._monitor.level()])[0])) >= PreemptionLevel.REQUEUE:
             self._shutdown.exit(level, self._record_preemption())

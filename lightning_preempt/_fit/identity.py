@@ -1,34 +1,29 @@
 """Tells whether a checkpoint is this training's. One job ID often covers several: folds, stages, trials."""
 
-import hashlib
 import os
-import re
-import weakref
-from argparse import Namespace
-from collections.abc import Iterator, Mapping, Sequence
-from enum import Enum
-from typing import Any, TypedDict
+from typing import TypedDict
 
-import numpy as np
 import torch
 
-from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import ConfigurationError, IncompatibleCheckpointError
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.reader import Checkpoint
-from lightning_preempt._lightning.launchers import is_child_of_script
+from lightning_preempt._lightning.snapshot import TrainerState
 from lightning_preempt._log import printable
 from lightning_preempt._settings import Settings
+from lightning_preempt._state.description import (
+    Description,
+    describe_numbers,
+    describe_values,
+    differences,
+    is_close,
+    listed,
+)
+from lightning_preempt._state.digest import is_array
 from lightning_preempt._state.module import named_parameters
 
-_PATH_NAME = re.compile(r"(^|[_.])(dir|path|root|folder|file|url|uri)s?$|(dir|path)$", re.IGNORECASE)
-_PATH_VALUE = re.compile(r"(\.{0,2}/|~|[A-Za-z]:\\|\w+://)")
-_SECRET_NAME = re.compile(r"secret|passw|credential|(^|[_.])(token|key)$", re.IGNORECASE)
 _FIX = "If this is another training, give it its own name=."
-_MAX_SHOWN = 5
-
-_models_by_key: dict[tuple[str, int], "weakref.ref[torch.nn.Module]"] = {}
-_fits_completed: "weakref.WeakKeyDictionary[Trainer, dict[str, int]]" = weakref.WeakKeyDictionary()
+_MAX_WEIGHTS_SAMPLED = 64
 
 
 class RunConditions(TypedDict):
@@ -38,107 +33,97 @@ class RunConditions(TypedDict):
     threads: int
 
 
-class IdentityRecord(RunConditions):
-    """What every checkpoint stores of its training. The values are text, for comparing and for messages."""
+class IdentityRecord(RunConditions, total=False):
+    """What every checkpoint stores of its training. Format 1 has nothing from `is_seeded` on."""
 
     parameters: dict[str, str]
     hyperparameters: dict[str, str]
-    origin: str
+    is_seeded: bool
+    starting_weights: list[float]
+    optimizers: dict[str, str]
+    ranks: int
 
 
-def training_number(trainer: Trainer, settings: Settings) -> int:
-    """Each call of `fit` on one Trainer has checkpoints of its own."""
-    return 1 + _fits_completed.get(trainer, {}).get(settings.job_url, 0)
+def run_conditions() -> RunConditions:
+    """Call before a restore changes the seed."""
+    return {"seed": torch.initial_seed(), "threads": torch.get_num_threads()}
+
+
+def is_seeded() -> bool:
+    """Torch seeds itself with 64 random bits, and people choose small numbers."""
+    return "PL_GLOBAL_SEED" in os.environ or torch.initial_seed() < 1 << 32
+
+
+def describe_weights(module: torch.nn.Module) -> list[float]:
+    parameters = [each for each in module.parameters() if is_array(each)]
+    return describe_numbers(parameters[:: 1 + len(parameters) // _MAX_WEIGHTS_SAMPLED])
 
 
 class TrainingIdentity:
     """Taken before anything is restored, so that every attempt describes the model at the same moment."""
 
-    def __init__(self, trainer: Trainer, settings: Settings, fit: int, conditions: RunConditions) -> None:
-        self._trainer, self._module = trainer, trainer.lightning_module
-        self._label, self._key = settings.label, (settings.job_url, fit)
-        hyperparameters = dict(_as_text(self._module.hparams, ""))
-        hyperparameters.update(_as_text(getattr(trainer.datamodule, "hparams", {}), "datamodule"))
+    def __init__(self, state: TrainerState, settings: Settings, conditions: RunConditions) -> None:
+        self._state, self._settings, module = state, settings, state.trainer.lightning_module
+        hyperparameters = dict(describe_values(module.hparams, ""))
+        hyperparameters.update(describe_values(getattr(state.trainer.datamodule, "hparams", {}), "datamodule"))
         self.stored: IdentityRecord | None = None  # Of the checkpoint that this fit resumes.
+        self._stored_data: Description = {}  # As that checkpoint's loaders were last made.
         self.record: IdentityRecord = {
-            "parameters": {name: _shape(p) for name, p in named_parameters(self._module).items()},
+            "parameters": {name: _shape(p) for name, p in named_parameters(module).items()},
             "hyperparameters": hyperparameters,
-            "origin": settings.origin,
-            **conditions,
+            "seed": conditions["seed"],
+            "threads": conditions["threads"],
+            "is_seeded": is_seeded(),
+            "starting_weights": describe_weights(module),
+            "ranks": state.trainer.world_size,
         }
 
     def check_model(self, checkpoint: Checkpoint) -> None:
         if not (isinstance(checkpoint.state, dict) and KEY in checkpoint.state):
             raise ConfigurationError(
-                f"{printable(self._key[0])} was written by ShardedCheckpointIO and is not a job. Choose another "
-                "dirpath or job_id, and pass this one as ckpt_path."
+                f"{printable(self._settings.job_url)} was written by ShardedCheckpointIO and is not a job. Choose "
+                "another dirpath or job_id, and pass this one as ckpt_path."
             )
         stored = self.stored = checkpoint.state[KEY]["identity"]
-        changes = _differences(stored["parameters"], self.record["parameters"])
-        if changes and self._module.strict_loading:
+        self._stored_data = (checkpoint.state[KEY]["progress"]["data"]["train_recipe"] or {}).get("made", {})
+        changes = differences(stored["parameters"], self.record["parameters"])
+        if changes and self._state.trainer.lightning_module.strict_loading:
             raise IncompatibleCheckpointError(
-                f"The checkpoint of {self._label} is of a different model: {changes}. {_FIX}"
+                f"The checkpoint of {self._settings.label} is of a different model: {listed(changes)}. {_FIX}"
             )
 
-    def changed_hyperparameters(self) -> str:
-        return _differences(self.stored["hyperparameters"], self.record["hyperparameters"]) if self.stored else ""
+    def note_optimizers(self) -> None:
+        self.record["optimizers"] = self._state.optimizers.description
 
-    def check_finished(self) -> None:
-        """For a fit that found nothing left to do."""
-        if not self.stored:
-            return
-        if changes := self.changed_hyperparameters():
-            reason = f"with other hyperparameters: {changes}"
-        elif self._key in _models_by_key and _models_by_key[self._key]() is not self._module:
-            reason = "for another model object in this process"
-        elif is_child_of_script(self._trainer) and self.stored["origin"] == self.record["origin"]:
-            reason = "in an earlier fit of this process"  # What the ranks of that fit knew has gone with them.
-        else:
-            return
-        raise IncompatibleCheckpointError(f"Nothing would be trained: {self._label} has finished, {reason}. {_FIX}")
+    def changed_hyperparameters(self) -> list[str]:
+        return differences(self.stored["hyperparameters"], self.record["hyperparameters"]) if self.stored else []
 
-    def note_finished(self) -> None:
-        _models_by_key[self._key] = weakref.ref(self._module)
-        _fits_completed.setdefault(self._trainer, {})[self._key[0]] = self._key[1]
+    def other_changes(self) -> list[str]:
+        """In the optimizers' settings, the data, and the seed and starting weights of a script that seeds itself."""
+        stored, now = self.stored, self.record
+        if not stored or stored.get("ranks") != now["ranks"]:
+            return []  # Scripts scale their rate, and shard their data, by the number of ranks.
+        # What a load hook has set, `configure_optimizers` may have read.
+        loaded = {str(place.get()) for place in self._state.script.state().changes() if type(place.get()) is float}
+        settings = {name: text for name, text in now["optimizers"].items() if text not in loaded}
+        changes = differences(stored["optimizers"], settings, in_both=True)
+        data = self._state.data.description
+        seeded = stored["is_seeded"] and now["is_seeded"]
+        lengths = {name: text for name, text in data.items() if name.startswith("the length")}
+        changes += differences(self._stored_data, data if seeded else lengths, in_both=True)
+        if seeded and stored["seed"] != now["seed"]:
+            changes.insert(0, f"the seed was {stored['seed']} and is {now['seed']}")
+        elif seeded and not is_close(stored["starting_weights"], now["starting_weights"]):
+            changes.append("the model began with other weights")
+        return changes
+
+    def refusal(self, changes: list[str]) -> IncompatibleCheckpointError:
+        return IncompatibleCheckpointError(
+            f"Nothing would be trained: {self._settings.label} has finished, and was another training: "
+            f"{listed(changes)}. To train this one, give it its own name=. To use the finished one, run "
+            "`lightning-preempt export`."
+        )
 
 
 def _shape(parameter: torch.Tensor) -> str:
     return "lazy" if torch.nn.parameter.is_lazy(parameter) else str(list(parameter.shape))
-
-
-def _as_text(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str, str]]:
-    """Hyperparameters as text, without paths, which change with the mount, and without secrets."""
-    if type(value).__module__.startswith("omegaconf"):
-        from omegaconf import OmegaConf
-
-        value = OmegaConf.to_container(value, resolve=False)
-    if isinstance(value, Namespace) or (hasattr(value, "__dataclass_fields__") and not isinstance(value, type)):
-        value = getattr(value, "__dict__", {})
-    if isinstance(value, np.ndarray | np.generic | torch.Tensor) and np.prod(value.shape) <= 100:
-        value = value.tolist()
-    if depth > 10 or isinstance(value, os.PathLike):
-        return
-    if isinstance(value, Mapping):
-        for key, each in value.items():
-            yield from _as_text(each, f"{name}.{key}" if name else str(key), depth + 1)
-    elif isinstance(value, str):
-        if _SECRET_NAME.search(name):
-            return
-        if not (_PATH_NAME.search(name) or _PATH_VALUE.match(value)):
-            yield (
-                name,
-                repr(value) if len(value) < 80 else f"text {hashlib.sha256(ascii(value).encode()).hexdigest()[:8]}",
-            )
-    elif isinstance(value, Sequence) and not isinstance(value, bytes | range):
-        for index, each in enumerate(value[:1000]):
-            yield from _as_text(each, f"{name}[{index}]", depth + 1)
-    elif value is None or isinstance(value, int | float | Enum):
-        yield name, str(value)
-    else:
-        yield name, f"a {getattr(value, '__name__', type(value).__name__)}"
-
-
-def _differences(before: Mapping[str, str], now: Mapping[str, str]) -> str:
-    names = [name for name in {**before, **now} if before.get(name) != now.get(name)]
-    shown = [f"{name} was {before.get(name, 'absent')} and is {now.get(name, 'absent')}" for name in names[:_MAX_SHOWN]]
-    return printable("; ".join(shown) + (f"; and {len(names) - _MAX_SHOWN} more" if names[_MAX_SHOWN:] else ""))

@@ -6,13 +6,13 @@ from contextlib import ExitStack
 from lightning_preempt._bases import Callback, Trainer
 from lightning_preempt._errors import SupersededError
 from lightning_preempt._fit.controller import SaveController
-from lightning_preempt._fit.identity import TrainingIdentity
+from lightning_preempt._fit.sequence import Training
 from lightning_preempt._fit.shutdown import Shutdown
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning import launchers
 from lightning_preempt._lightning.fit_loop import FitLoop
 from lightning_preempt._lightning.private_api import check_lightning
-from lightning_preempt._lightning.snapshot import Boundary
+from lightning_preempt._lightning.snapshot import Boundary, TrainerState
 from lightning_preempt._lightning.strategies import adapter_for
 from lightning_preempt._log import log
 from lightning_preempt._patches import Patches
@@ -26,7 +26,7 @@ _OUTCOMES = {KeyboardInterrupt: "interrupted", SupersededError: "superseded"}
 class ProtectedFit:
     """Owns the ranks' channel, the signal handlers and the patches, and gives them all up in `close`."""
 
-    identity: TrainingIdentity  # `auto_resume` sets this, and `controller` once the job is claimed.
+    training: Training  # `auto_resume` sets this, and `controller` once the job is claimed.
     controller: SaveController | None = None
 
     def __init__(
@@ -48,7 +48,8 @@ class ProtectedFit:
             cleanup.callback(self.monitor.close)
             self.shutdown = Shutdown(trainer, self.ranks, self.monitor, settings.exit_code)
             self.patches = cleanup.enter_context(Patches())
-            self.loop = FitLoop(trainer, callback, strategy, self.ranks, self.patches, on_restore, on_boundary)
+            state = TrainerState(trainer, strategy, settings.exclude_state, self.patches)
+            self.loop = FitLoop(trainer, callback, state, self.ranks, self.patches, on_restore, on_boundary)
             launchers.replace_signal_handlers(trainer, self.patches, self.monitor.listen)
             self.cleanup = cleanup.pop_all()
 
@@ -62,6 +63,7 @@ class ProtectedFit:
     def close(self, exception: BaseException | None) -> None:
         self.cleanup.close()
         if self.controller and exception:
+            self.training.note_failure(exception)
             # The type alone, since a message may hold a secret.
             self.controller.record_end(_OUTCOMES.get(type(exception), f"failed with {type(exception).__name__}"))
         if isinstance(exception, SystemExit | KeyboardInterrupt):

@@ -8,6 +8,7 @@ from lightning_preempt._log import counted, log
 from lightning_preempt._store import names
 from lightning_preempt._store.checkpoint import read_manifest
 from lightning_preempt._store.job import History, Job
+from lightning_preempt._store.manifest import has_diverged
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import Store
 
@@ -61,7 +62,8 @@ def _pass_over_damage(
         folder = job.folder(name)
         try:
             manifest = ranks.on_first(lambda: read_manifest(folder))
-            if finite_only and not manifest.is_finite:
+            # New infinite weights may be meant. They were the start of a divergence only if NaN followed.
+            if finite_only and not manifest.is_finite and (has_diverged(manifest.summary) or result.diverged):
                 result.diverged.append(name)
             else:
                 result.checkpoint, result.name = read(folder, manifest, options), name
@@ -77,7 +79,7 @@ def _pass_over_damage(
             return
         if try_loading(name, finite_only=True):
             return
-    # No checkpoint has finite weights. Some models hold an infinite one by design.
+    # No checkpoint has finite weights, so the model may hold a NaN by design.
     diverged, result.diverged = result.diverged, []
     any(try_loading(name, finite_only=False) for name in diverged)
 

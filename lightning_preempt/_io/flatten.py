@@ -7,23 +7,27 @@ import argparse
 import base64
 import collections
 import datetime
+import enum
 import gc
 import io
 import math
 import pathlib
+import pickle
 import re
 import sys
 import warnings
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_map_only
 
 from lightning_preempt._errors import ConfigurationError
-from lightning_preempt._io import dtensors
+from lightning_preempt._io import dtensors, objects
 from lightning_preempt._log import printable
 
 Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
@@ -42,6 +46,8 @@ SPARSE_PARTS = {
 _COLLECTION_KINDS = {kind: name for name, kind in COLLECTIONS.items()}
 _MAX_INLINE_BYTES = 16 << 10
 _MAX_DEPTH = 100
+_RESOLVER = re.compile(r"\$\{(?=[^}]*:)")
+_MAX_OBJECTS = 10_000  # Within one of the script's own.
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_./-]")
 
 
@@ -53,6 +59,7 @@ class FlatState:
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
     parts: dict[str, dtensors.DTensorPart] = field(default_factory=dict)  # For the tensors that are a DTensor's part.
     needs_code: dict[str, str] = field(default_factory=dict)  # Place -> type, of what a safe load would refuse.
+    needs_class: dict[str, str] = field(default_factory=dict)  # Likewise, unless the script has that class.
 
 
 def flatten(state: object, optional: Collection[str] = ()) -> FlatState:
@@ -76,6 +83,19 @@ def gc_paused() -> Iterator[None]:
     finally:
         if was_enabled:
             gc.enable()
+
+
+def omegaconf_as_data(config: Any) -> object:
+    """Fills in what a part of a config takes from the rest. No resolver is run, as one may read a secret."""
+    omegaconf = sys.modules["omegaconf"]
+    as_data, root = omegaconf.OmegaConf.to_container, config._get_root()
+    if root is not config:
+        with suppress(omegaconf.errors.OmegaConfBaseException):
+            escaped = tree_map_only(str, lambda text: _RESOLVER.sub(r"\\${", text), as_data(root, resolve=False))
+            whole = omegaconf.OmegaConf.create(escaped, flags={"allow_objects": True})
+            if omegaconf.OmegaConf.is_config(part := omegaconf.OmegaConf.select(whole, config._get_full_key(None))):
+                return as_data(part, resolve=True)
+    return as_data(config, resolve=False)
 
 
 def torch_name(value: torch.dtype | torch.layout) -> str:
@@ -106,6 +126,8 @@ class _Flattener:
         self.flat = FlatState()
         self._optional = optional
         self._names: dict[object, str] = {}
+        self._within: list[int] = []  # The ids of the objects that are being described.
+        self._objects_left = 0
 
     def encode(self, value: Any, path: Path) -> Json:
         kind = type(value)
@@ -149,8 +171,7 @@ class _Flattener:
             return {_COLLECTION_KINDS[kind]: self._each(value, path)}
         omegaconf = sys.modules.get("omegaconf")
         if omegaconf and kind in (omegaconf.DictConfig, omegaconf.ListConfig):
-            # Unresolved, because an interpolation may read a secret from the environment.
-            return {"omegaconf": self.encode(omegaconf.OmegaConf.to_container(value, resolve=False), path)}
+            return {"omegaconf": self.encode(omegaconf_as_data(value), path)}
         if omegaconf and (value is omegaconf.DictConfig or value is omegaconf.ListConfig):
             return {"omegaconf_type": value.__name__}
         return None
@@ -225,23 +246,66 @@ class _Flattener:
         return self._names[identity]
 
     def _pickled(self, value: object, path: Path) -> Json:
-        kind = f"{type(value).__module__}.{type(value).__qualname__}"
-        optional = bool(path) and path[0] in self._optional
+        kind, optional = objects.class_name(type(value)), bool(path) and path[0] in self._optional
         if optional and isinstance(value, torch.nn.Module):
             return placeholder(kind)  # Its weights are in the state_dict, and would be serialised in one piece.
-        pickled = io.BytesIO()
+        if self._within and (described := self._described(value, path)):
+            return {"object": [kind, place(path), None, *described]}
+        pickled, problem = io.BytesIO(), None
         try:
-            torch.save(value, pickled)
+            torch.save(value, pickled, pickle_module=_PICKLE)
         except Exception as error:
-            if optional:
-                return placeholder(kind)
-            raise ConfigurationError(
-                f"{place(path)} is a {kind}, which cannot be saved ({error}). "
-                "Store tensors, numbers, strings and containers of them instead."
-            ) from error
-        if not optional and not _loads_safely(pickled):
+            problem = error
+        data = None if problem else self._bytes(pickled.getvalue(), path)
+        if self._within:
+            return {"member": [data, kind, place(path)]}
+        if optional:
+            return placeholder(kind) if problem else {"pickle": [data, kind, place(path), True]}
+        if problem or not _loads_safely(pickled):
+            self._objects_left = _MAX_OBJECTS
+            if described := self._described(value, path):
+                self.flat.needs_class[place(path)] = kind
+                return {"object": [kind, place(path), data, *described]}
             self.flat.needs_code[place(path)] = kind
-        return {"pickle": [self._bytes(pickled.getvalue(), path), kind, place(path), optional]}
+        if problem:
+            raise ConfigurationError(
+                f"{place(path)} is a {kind}, which cannot be saved ({problem}). "
+                "Store tensors, numbers, strings and containers of them instead."
+            ) from problem
+        return {"pickle": [data, kind, place(path), False]}
+
+    def _described(self, value: object, path: Path) -> list[Json] | None:
+        """An enum's name, or an object's contents and attributes, for a script that has its class to fill in."""
+        if isinstance(value, enum.Enum) and value.name in type(value).__members__:
+            return [value.name, None, []]
+        self._objects_left -= 1
+        is_tangled = id(value) in self._within or self._objects_left < 0 or len(path) > _MAX_DEPTH // 2
+        if is_tangled or not objects.plain_base(type(value)) or _is_ours(value):
+            return None
+        self._within.append(id(value))
+        described = [
+            None,
+            self.encode(objects.contents_of(value), path),
+            self._items(objects.attributes_of(value), path),
+        ]
+        self._within.pop()
+        return described
+
+
+class _Pickler(pickle.Pickler):
+    """Some libraries keep the callbacks among the hyperparameters, and ours holds the store's credentials."""
+
+    def reducer_override(self, value: object) -> Any:
+        if _is_ours(value):
+            raise pickle.PicklingError("it holds storage_options")
+        return NotImplemented
+
+
+_PICKLE: Any = SimpleNamespace(**{**vars(pickle), "Pickler": _Pickler})
+
+
+def _is_ours(value: object) -> bool:
+    return any(base.__module__.startswith("lightning_preempt.") for base in type(value).__mro__)
 
 
 def placeholder(kind: str) -> str:

@@ -4,7 +4,7 @@ import json
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from lightning_preempt._io import dtensors
 from lightning_preempt._io.assembly import Assembly
 from lightning_preempt._io.flatten import gc_paused
 from lightning_preempt._io.keys import StateTree
+from lightning_preempt._io.objects import ScriptClasses
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.rebuild import distributed_names, rebuild
 from lightning_preempt._store import checkpoint, names
@@ -25,13 +26,20 @@ from lightning_preempt._store.threads import in_parallel
 Templates = Callable[[str, tuple[int, ...], bool], "dtensors.DTensor | None"]
 
 
+class LoadTarget(NamedTuple):
+    """What the script that is loading has to say about the result."""
+
+    templates: Templates | None = None
+    classes: ScriptClasses | None = None
+
+
 @dataclass(frozen=True)
 class LoadOptions:
     """How to load."""
 
     weights_only: bool
     ranks: Ranks = field(default_factory=Ranks)
-    templates: Templates | None = None
+    target: LoadTarget = field(default_factory=LoadTarget)
     on_progress: Callable[[int], None] = lambda size: None  # Gets the size of each file that has arrived.
 
 
@@ -72,9 +80,9 @@ class _RankLoad:
         with _malformed_is_damage():
             self._tree = json.loads(checkpoint.read_file(folder, state_file, self._files[state_file]))
             self._templates = {}
-            if options.templates:
+            if templates := options.target.templates:
                 were = distributed_names(self._tree)
-                found = {name: options.templates(name, entry.shape, name in were) for name, entry in stored.items()}
+                found = {name: templates(name, entry.shape, name in were) for name, entry in stored.items()}
                 self._templates = {name: template for name, template in found.items() if template is not None}
             self.assembly = Assembly(stored, {name: dtensors.part_of(t) for name, t in self._templates.items()})
 
@@ -106,7 +114,9 @@ class _RankLoad:
         tensors = self.assembly.tensors
         tensors.update({name: dtensors.like(template, tensors[name]) for name, template in self._templates.items()})
         with _malformed_is_damage():
-            return rebuild(self._tree, tensors, weights_only=self._options.weights_only)
+            return rebuild(
+                self._tree, tensors, weights_only=self._options.weights_only, classes=self._options.target.classes
+            )
 
 
 @contextmanager

@@ -9,14 +9,21 @@ import io
 import pathlib
 import pickle
 from collections.abc import Callable, Mapping
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 from typing import Any
 
 import numpy as np
 import torch
 
 from lightning_preempt._errors import IncompatibleCheckpointError
-from lightning_preempt._io.flatten import COLLECTIONS, DEFAULT_FACTORIES, SPARSE_PARTS, Json, placeholder
+from lightning_preempt._io.flatten import (
+    COLLECTIONS,
+    DEFAULT_FACTORIES,
+    SPARSE_PARTS,
+    Json,
+    placeholder,
+)
+from lightning_preempt._io.objects import ScriptClasses, build, plain_base, set_attribute
 from lightning_preempt._io.staging import as_integers
 from lightning_preempt._log import printable
 
@@ -28,8 +35,11 @@ SAFE_LOAD_FIX = (
 )
 
 
-def rebuild(tree: Json, tensors: Mapping[str, torch.Tensor], *, weights_only: bool) -> Any:
-    return _Rebuilder(tensors, weights_only).decode(tree)
+def rebuild(
+    tree: Json, tensors: Mapping[str, torch.Tensor], *, weights_only: bool, classes: ScriptClasses | None = None
+) -> Any:
+    """With `classes`, the script's own objects are filled in, and get a stand-in where it no longer has their class."""
+    return _Rebuilder(tensors, weights_only, classes).decode(tree)
 
 
 def distributed_names(node: Json) -> set[str]:
@@ -49,9 +59,9 @@ def dtype_named(name: str) -> torch.dtype:
 class _Rebuilder:
     """One walk over a stored tree. A node of the wrong shape raises, which the reader reports as damage."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], weights_only: bool) -> None:
+    def __init__(self, tensors: Mapping[str, torch.Tensor], weights_only: bool, classes: ScriptClasses | None) -> None:
         self._tensors = dict(tensors)
-        self._weights_only = weights_only
+        self._weights_only, self._classes = weights_only, classes
         self._kinds: dict[str, Callable[..., object]] = {
             "float": float,
             "complex": lambda parts: complex(*self.decode(parts)),
@@ -80,6 +90,8 @@ class _Rebuilder:
             "parameter": lambda parts: torch.nn.Parameter(self.decode(parts[0]), requires_grad=parts[1]),
             "requires_grad": lambda node: self.decode(node).detach().requires_grad_(),
             "pickle": lambda parts: self._unpickle(*parts),
+            "member": lambda parts: self._member(*parts),
+            "object": lambda parts: self._object(*parts),
         }
 
     def decode(self, node: Json) -> Any:
@@ -133,6 +145,46 @@ class _Rebuilder:
         return torch.sparse_compressed_tensor(
             compressed, plain, values, shape, layout=getattr(torch, layout), check_invariants=True
         )
+
+    def _object(self, kind: str, place: str, data: Json, member: str | None, contents: Json, items: _Items) -> object:
+        if data is not None:
+            try:
+                return self._unpickle(data, kind, place, optional=False)
+            except IncompatibleCheckpointError:
+                if self._classes is None:
+                    raise
+        if self._classes is None:
+            return placeholder(kind)  # Not even pickle could hold it.
+        cls, missing = self._classes.find(kind), self._classes.missing
+        attributes, whole, missing_before = {}, {}, len(missing)
+        for key, node in items:
+            name, count = self.decode(key), len(missing)
+            attributes[name] = self.decode(node)
+            if len(missing) == count:
+                whole[name] = attributes[name]
+        if member is not None and member in getattr(cls, "__members__", ()):
+            return getattr(cls, member)
+        if cls is None or member is not None or not plain_base(cls):
+            missing[place] = kind
+            return member or (SimpleNamespace(**attributes) if contents is None else self.decode(contents))
+        # Only the script's own instance has what cannot be stored, such as a lock or a function.
+        if (
+            len(whole) < len(attributes)
+            and contents is None
+            and (live := self._classes.take_instance(cls, whole)) is not None
+        ):
+            for name, value in whole.items():
+                set_attribute(live, name, value)
+            while len(missing) > missing_before:
+                missing.popitem()
+            return live
+        return build(cls, self.decode(contents), attributes)
+
+    def _member(self, data: Json, kind: str, place: str) -> object:
+        value = self._unpickle(data, kind, place, optional=True)
+        if type(value) is str and self._classes is not None:
+            self._classes.missing[place] = kind
+        return value
 
     def _unpickle(self, data: Json, kind: str, place: str, optional: bool) -> object:
         try:

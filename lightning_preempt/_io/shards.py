@@ -31,6 +31,7 @@ class RankShards:
     parts: dict[str, DTensorPart]
     weights: Collection[str]  # Checked for NaN and infinity.
     needs_code: dict[str, str]
+    needs_class: dict[str, str]
 
     def pieces(self, file: str, header_size: int) -> Iterator[tuple[str, Piece]]:
         for piece, start in self.shards[file].positions():
@@ -71,7 +72,9 @@ def copy_shards(
         shape = state.parts[name].whole if name in state.parts else tuple(tensor.shape)
         entry = StoredTensor(torch_name(tensor.dtype), tensor.itemsize, shape, [])
         tables[name in common or name in state.parts][name] = entry
-    return RankShards(state.tree, shards, tables[True], tables[False], state.parts, weights, state.needs_code)
+    return RankShards(
+        state.tree, shards, tables[True], tables[False], state.parts, weights, state.needs_code, state.needs_class
+    )
 
 
 def _held_by_lower_ranks(parts: dict[str, DTensorPart], ranks: Ranks) -> set[str]:

@@ -48,13 +48,13 @@ class StagedShard:
             yield piece, start
             start += piece.size
 
-    def is_finite(self, tensors: Collection[str]) -> bool:
+    def is_finite(self, tensors: Collection[str], *, or_infinite: bool = False) -> bool:
         """Whether the named tensors are. Read as integers, NaN and infinity are the largest values of either sign."""
         for (piece, start), dtype in zip(self.positions(), self.dtypes, strict=True):
             if piece.tensor in tensors and (infinity := _INFINITY_BITS.get(dtype)):
                 data, sign = self.data[start : start + piece.size], 1 << (8 * piece.itemsize - 1)
                 positive, negative = (int(np.frombuffer(data, f"{kind}{piece.itemsize}").max()) for kind in "iu")
-                if positive >= infinity or negative >= sign + infinity:
+                if positive >= infinity + or_infinite or negative >= sign + infinity + or_infinite:
                     return False
         return True
 

@@ -39,6 +39,7 @@ class _UploadReport:
     files: dict[str, File] = field(default_factory=dict)
     pieces: list[tuple[str, Piece]] = field(default_factory=list)
     finite: bool = True
+    has_nan: bool = False
 
 
 class Writer:
@@ -95,6 +96,8 @@ class Writer:
                 report.pieces.extend(shards.pieces(file, len(header)))
                 if not shard.is_finite(shards.weights):
                     report.finite = False
+                    if not shard.is_finite(shards.weights, or_infinite=True):
+                        report.has_nan = True
             else:
                 chunks = [json.dumps(shards.tree, separators=(",", ":"), allow_nan=False).encode()]
             content = report.files[file] = File(sum(map(len, chunks)), checksum(*chunks))
@@ -129,6 +132,8 @@ def _manifest(shared: TensorTable, reports: list[_UploadReport | PreemptError], 
         shared.update({name: tensor for name, tensor in report.parts.items() if name not in shared})
         for name, piece in sorted(report.pieces):
             (report.private if name in report.private else shared)[name].pieces.append(piece)
+    if not manifest.is_finite and not any(getattr(report, "has_nan", False) for report in reports):
+        manifest.summary["infinite"] = True
     for name, tensor in shared.items():
         if not tensor.is_filled:
             raise PreemptError(f"The ranks' parts of {name} do not add up to the whole tensor, so it was not saved.")

@@ -5,9 +5,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from lightning_preempt._patches import NotPickled, Patches
+from lightning_preempt._state.attributes.state import Search
 from lightning_preempt._state.generators import GeneratorStates
-from lightning_preempt._state.loaders.datamodule import DataModuleState
-from lightning_preempt._state.loaders.positions import LoaderShape, SavedPosition, position_for
+from lightning_preempt._state.loaders.positions import LoaderShape, SavedPosition
+from lightning_preempt._state.loaders.streams import position_for
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
@@ -25,12 +26,18 @@ class EpochPosition(TypedDict, total=False):
     length: int | None
 
 
+def named_loaders(stage: str, combined: "CombinedLoader | None") -> dict[str, object]:
+    """By the names that the log and `exclude_state` use."""
+    loaders = [] if combined is None else combined.flattened
+    return {f"{stage}_dataloader" + f".{index}" * (len(loaders) > 1): loader for index, loader in enumerate(loaders)}
+
+
 class TrackedLoaders(NotPickled):
     """What Lightning's fetcher takes for its CombinedLoader. The real one keeps showing the user's loaders."""
 
-    def __init__(self, combined: "CombinedLoader", datamodule: DataModuleState, patches: Patches) -> None:
-        self.combined, self._datamodule = combined, datamodule
-        self.positions = [position_for(loader, patches, datamodule) for loader in combined.flattened]
+    def __init__(self, combined: "CombinedLoader", search: Search, patches: Patches) -> None:
+        self.combined, loaders = combined, named_loaders("train", combined)
+        self.positions = [position_for(loader, name, search, patches) for name, loader in loaders.items()]
         self._fetcher: _PrefetchDataFetcher
         self._resume_at: EpochPosition | None = None
         self._before_fetch: Callable[[], EpochPosition] | None = None
@@ -46,7 +53,7 @@ class TrackedLoaders(NotPickled):
         if position:
             vars(self.combined._iterator).update(position["mode"])
             for each, generators in zip(self.positions, position["generators"], strict=True):
-                each.generators.restore(generators)
+                each.state.restore_generators(generators)
         return self
 
     def __next__(self) -> object:
@@ -94,9 +101,7 @@ class TrackedLoaders(NotPickled):
         for each, saved in zip(self.positions, position["leaves"], strict=True):
             each.resume_at(saved)
         self._resume_at = position
-        at_start = (each["start"].get("datamodule") for each in position["leaves"])
-        with self._datamodule.rewound(next(filter(None, at_start), None)):
-            iter(self._fetcher)
+        iter(self._fetcher)
         self._fetcher.fetched, self._fetcher.done = position["fetched"], position["done"]
 
     def reshard(self, position: EpochPosition) -> int | None:
@@ -125,7 +130,7 @@ class TrackedLoaders(NotPickled):
         mode: dict[str, int | list[bool]] = {
             name: copy.copy(iterator[name]) for name in ("_idx", "_consumed") if name in iterator
         }
-        generators = [each.generators.capture() for each in self.positions]
+        generators = [each.state.capture_generators() for each in self.positions]
         captures = [each.capture_lazily() for each in self.positions]
         return lambda: {"mode": mode, "generators": generators, "leaves": [capture() for capture in captures]}
 

@@ -4,16 +4,22 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import TYPE_CHECKING, TypedDict
 
+from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._lightning.combined_loader import EpochPosition, TrackedLoaders
+from lightning_preempt._lightning.combined_loader import EpochPosition, TrackedLoaders, named_loaders
+from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.workarounds import in_epoch
 from lightning_preempt._patches import Patches
-from lightning_preempt._state.generators import Generators, GeneratorStates
-from lightning_preempt._state.loaders.datamodule import DataModuleState
+from lightning_preempt._state.attributes.kinds import Kind, kind_of
+from lightning_preempt._state.attributes.state import ObjectState
+from lightning_preempt._state.description import Description, describe_data
+from lightning_preempt._state.generators import GeneratorStates
+from lightning_preempt._state.loaders import datamodule
 from lightning_preempt._state.loaders.positions import IdleLoader, LoaderPosition, LoaderShape
+from lightning_preempt._state.loaders.streams import ReplayedPosition, StatefulPosition
 from lightning_preempt._state.loaders.tracker import LoaderTracker
 from lightning_preempt._state.part import Caveat
 
@@ -26,9 +32,11 @@ class LoaderInputs(TypedDict, total=False):
     """What `train_dataloader()` or `val_dataloader()` could read when it was last called."""
 
     epoch: int
+    step: int
     generators: GeneratorStates
-    datamodule: StateTree | None
+    datamodule: StateTree | None  # Only in format 1.
     last_made: float  # The epoch that Lightning counts reloads from.
+    made: Description  # Of the data that the call gave.
 
 
 class SavedData(TypedDict):
@@ -45,68 +53,115 @@ class SavedData(TypedDict):
 class _LoaderSetup:
     """Watches a loop make its loaders, so that a resume can have them made from the same inputs."""
 
-    def __init__(self, trainer: Trainer, loop: "_FitLoop | _EvaluationLoop", stage: str) -> None:
+    def __init__(self, trainer: Trainer, script: Script, loop: "_FitLoop | _EvaluationLoop", stage: str) -> None:
         self.inputs: LoaderInputs | None = None
         self.awaiting_resume = False  # Then the loaders are made from `inputs`, once.
         self._trainer, self._loop, self._stage = trainer, loop, stage
-        self._datamodule = DataModuleState(trainer.datamodule)
+        self._script = script
+        self.made: Description = {}  # In this attempt.
         self._repeated: object = None
 
     def set_up(self, set_up: Callable[[], None]) -> bool:
         """Stands in for the loop's `setup_data`, and tells whether it made new loaders."""
-        loop, last_made = self._loop, f"_last_{self._stage}_dl_reload_epoch"
-        if not self.awaiting_resume:
+        loop, last_made, trainer = self._loop, f"_last_{self._stage}_dl_reload_epoch", self._trainer
+        if self._stage == "val" and not (trainer.limit_val_batches and loop._data_source.is_defined()):
+            if not self.awaiting_resume:
+                set_up()  # There is nothing to make, however often Lightning asks.
+        elif not self.awaiting_resume:
             # A hook that ran before ours may have made the loaders, by asking for `estimated_stepping_batches`.
             is_unseen = self.inputs is None and loop._combined_loader is not None
             if is_unseen or loop._combined_loader is None or getattr(loop, f"_should_reload_{self._stage}_dl"):
-                inputs, loop._combined_loader = self._capture_inputs(), None
+                state = self._script.state()
+                generators = state.capture() if self._is_reloaded else state.capture_generators()
+                inputs: LoaderInputs = {
+                    "epoch": trainer.current_epoch,
+                    "step": trainer.global_step,
+                    "generators": generators,
+                }
                 with self._rewound(inputs) if is_unseen else nullcontext():
-                    set_up()
-                self.inputs = {**inputs, "last_made": getattr(loop, last_made)}
+                    self._make(set_up)
+                self.inputs = {**inputs, "last_made": getattr(loop, last_made), "made": self.made}
                 return True
         elif self.inputs and (loop._combined_loader is None or loop._combined_loader is not self._repeated):
-            loop._combined_loader = None
             with self._rewound(self.inputs):
-                set_up()
+                self._make(set_up)
             setattr(loop, last_made, self.inputs["last_made"])
             self._repeated = loop._combined_loader
             return True
         return False
 
-    def _capture_inputs(self) -> LoaderInputs:
-        epoch = self._trainer.current_epoch
-        return {"epoch": epoch, "generators": self._generators().capture(), "datamodule": self._datamodule.capture()}
+    def describe(self) -> None:
+        """Call once the loaders are made, and before anything is read from them."""
+        loaders = named_loaders(self._stage, self._loop._combined_loader)
+        self.made = describe_data(
+            loaders, self._script.search, by_content=self._trainer.current_epoch == 0 or not self._is_reloaded
+        )
 
-    def _generators(self) -> Generators:
-        return Generators(module=self._trainer.lightning_module, datamodule=self._trainer.datamodule)
+    @property
+    def _is_reloaded(self) -> bool:
+        return bool(self._trainer.reload_dataloaders_every_n_epochs)
+
+    def _make(self, set_up: Callable[[], None]) -> None:
+        """A resume makes the loaders again, and with them the datasets and constants that the call leaves behind."""
+        state, self._loop._combined_loader = self._script.state(), None
+        before = {place.path for place in state.changes()}
+        set_up()
+        loaders = named_loaders(self._stage, self._loop._combined_loader)
+        for place in self._script.state(loaders).changes():
+            if place.path[0] not in loaders and not place.is_structure:
+                if kind_of(place.get()) in (Kind.OBJECT, Kind.OPAQUE) or not (
+                    self._is_reloaded or place.path in before
+                ):
+                    state.accept([place])
+                elif self._is_reloaded and place.path not in before:
+                    place.slot.is_sticky = True
 
     @contextmanager
     def _rewound(self, inputs: LoaderInputs) -> Iterator[None]:
-        generators = self._generators()
-        now = generators.capture()
-        with self._datamodule.rewound(inputs["datamodule"]), in_epoch(self._trainer, inputs["epoch"]):
-            generators.restore(inputs["generators"])
+        trainer = self._trainer
+        with (
+            datamodule.rewound(trainer.datamodule, inputs.get("datamodule")),
+            in_epoch(trainer, inputs["epoch"], inputs.get("step")),
+            self._script.state().rewound(inputs["generators"]),
+        ):
             yield
-            generators.restore(now)
 
 
 class DataState:
     """Follows the training and validation loaders of one fit, captures where they stand, and takes them back there."""
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, script: Script, patches: Patches) -> None:
+        self._trainer, self._script = trainer, script
         self._fit_loop, self._val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
-        self._train = _LoaderSetup(trainer, self._fit_loop, "train")
-        self._val = _LoaderSetup(trainer, self._val_loop, "val")
-        self._datamodule = DataModuleState(trainer.datamodule)
+        self._train = _LoaderSetup(trainer, script, self._fit_loop, "train")
+        self._val = _LoaderSetup(trainer, script, self._val_loop, "val")
         self._tracked: TrackedLoaders | None = None
         self._val_trackers: list[LoaderTracker] = []
         self._train_patches, self._val_patches = patches.enter_context(Patches()), patches.enter_context(Patches())
         patches.wrap(self._fit_loop, "setup_data", self._set_up_training)
         patches.wrap(self._val_loop, "setup_data", self._set_up_validation)
 
-    def loaders(self) -> list[object]:
-        combined = (loop._combined_loader for loop in (self._fit_loop, self._val_loop))
-        return [loader for each in combined if each is not None for loader in each.flattened]
+    def objects(self) -> ObjectState:
+        """The state of the loaders, and of the script's other objects."""
+        training = named_loaders("train", self._fit_loop._combined_loader)
+        positions = zip(training, self._tracked.positions if self._tracked is not None else (), strict=False)
+        streams = {
+            name: isinstance(each, StatefulPosition) for name, each in positions if isinstance(each, ReplayedPosition)
+        }
+        return self._script.state({**training, **named_loaders("val", self._val_loop._combined_loader)}, streams)
+
+    @property
+    def description(self) -> Description:
+        """Of the training data, as this attempt made it."""
+        return self._train.made
+
+    def describe_source(self) -> Description:
+        """Of the loaders that were passed to `fit`, if any were. They are known before the checkpoint is chosen."""
+        source = self._fit_loop._data_source
+        loaders = [] if source.is_module() else tree_leaves(getattr(source.instance, "iterables", source.instance))
+        return describe_data(
+            {f"loader{at}": each for at, each in enumerate(loaders[:8])}, self._script.search, by_content=True
+        )
 
     def capture(self, *, within_epoch: bool) -> SavedData:
         return {
@@ -133,24 +188,28 @@ class DataState:
         return [f"the {name} was {before[name]} and is {now[name]}" for name in changed]
 
     def resume(self, saved: SavedData) -> list[Caveat]:
-        """Disturbs the generators."""
-        self._unpause(saved)
+        """Disturbs the generators, and the loaders' attributes."""
         for idle, state in zip(self._idle(saved["position"] is not None), saved["parked"], strict=False):
             idle.restore_idle(state)  # type: ignore[arg-type]  # Each gets what it captured.
         if saved["position"]:
-            self._training().resume(saved["position"])
+            starts = (each["start"].get("datamodule") for each in saved["position"]["leaves"])
+            with datamodule.rewound(self._trainer.datamodule, next(filter(None, starts), None)):
+                self._training().resume(saved["position"])
         return [caveat for position in self._training().positions for caveat in position.caveats]
 
     def reshard(self, saved: SavedData) -> int | None:
         """In place of `resume`, where there are `changes`. See `TrackedLoaders.reshard`."""
-        self._unpause(saved)
         return self._training().reshard(saved["position"]) if saved["position"] else None
 
     def _training(self) -> TrackedLoaders:
         assert self._tracked is not None
         return self._tracked
 
-    def _unpause(self, saved: SavedData) -> None:
+    def lost(self) -> list[str]:
+        return [name for position in self._training().positions for name in position.lost]
+
+    def unpause(self, saved: SavedData) -> None:
+        """Call before `resume` or `reshard`."""
         self._val_loop.setup_data()
         self.expect(None)
         self._val_loop._seen_batches_per_dataloader.update(saved["val_batches_seen"])
@@ -160,27 +219,36 @@ class DataState:
 
     def _set_up_training(self, set_up: Callable[[], None]) -> None:
         """Lightning makes the loaders and starts on them in one call. We step in at the one method in between."""
-        before = self._tracked
+        before, patches = self._tracked, Patches()
 
         def track(load_states: Callable[[], None]) -> None:
             load_states()
             self._train_patches.close()
+            self._train.describe()
             assert self._fit_loop._combined_loader is not None
-            self._tracked = TrackedLoaders(self._fit_loop._combined_loader, self._datamodule, self._train_patches)
+            self._tracked = TrackedLoaders(self._fit_loop._combined_loader, self._script.search, self._train_patches)
             self._tracked.set_paused(self._train.awaiting_resume)
             self._tracked.replace_loaders(patches)
 
-        with Patches() as patches:
-            patches.wrap(self._fit_loop, "_load_combined_loader_states", track)
-            self._train.set_up(set_up)
+        def set_up_tracked() -> None:
+            with patches:
+                patches.wrap(self._fit_loop, "_load_combined_loader_states", track)
+                set_up()
+
+        self._train.set_up(set_up_tracked)
         if self._tracked is not before:
             self._training().feed(self._fit_loop._data_fetcher)
 
     def _set_up_validation(self, set_up: Callable[[], None]) -> None:
         if not self._val.set_up(set_up) or self._val_loop._combined_loader is None:
             return
-        loaders = self._val_loop._combined_loader.flattened
-        with_workers = [loader for loader in loaders if isinstance(loader, DataLoader) and loader.num_workers]
-        if list(map(id, with_workers)) != [id(tracker.loader) for tracker in self._val_trackers]:
+        loaders, search = named_loaders("val", self._val_loop._combined_loader), self._script.search
+        with_workers = {
+            name: each for name, each in loaders.items() if isinstance(each, DataLoader) and each.num_workers
+        }
+        if list(map(id, with_workers.values())) != [id(tracker.loader) for tracker in self._val_trackers]:
             self._val_patches.close()
-            self._val_trackers = [LoaderTracker(loader, self._val_patches, always=True) for loader in with_workers]
+            self._val_trackers = [
+                LoaderTracker(loader, name, search, self._val_patches, always=True)
+                for name, loader in with_workers.items()
+            ]

@@ -8,13 +8,10 @@ from lightning_preempt._bases import Callback, Trainer
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Checkpoint
-from lightning_preempt._lightning.data import DataState
-from lightning_preempt._lightning.restore import Restore
+from lightning_preempt._lightning.restore import Report, Restore
 from lightning_preempt._lightning.snapshot import Boundary, TrainerState
-from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._patches import Patches
 from lightning_preempt._state.module import align_compiled_names
-from lightning_preempt._state.part import Caveat
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
@@ -31,7 +28,7 @@ class FitLoop:
         self,
         trainer: Trainer,
         callback: Callback,
-        strategy: StrategyAdapter,
+        state: TrainerState,
         ranks: Ranks,
         patches: Patches,
         on_restore: Callable[[], None],
@@ -39,15 +36,16 @@ class FitLoop:
     ) -> None:
         self._trainer, self._callback, self._ranks, self._patches = trainer, callback, ranks, patches
         self._on_restore, self._on_boundary = on_restore, on_boundary
-        self.state = TrainerState(trainer, strategy, DataState(trainer, patches))
+        self.state = state
         self.ckpt_path: object = None  # What `fit` was given.
-        self.caveats: list[Caveat] | None = None  # Of a restore after which training goes on.
+        self.report: Report | None = None  # Of the restore, once it is complete.
         self.has_ended = False
         self._restore: Restore | None = None
         self._has_asked = self._has_supplied = self._finder_is_restoring = False
         connector, fit_loop = trainer._checkpoint_connector, trainer.fit_loop
         wrappers: list[tuple[object, str, Callable[..., None]]] = [
             (connector, "resume_start", self._resume_start),
+            (connector, "restore_callbacks", self._restore_callbacks),
             (connector, "restore_training_state", self._restore_training_state),
             (fit_loop, "on_run_start", self._start_training),
             (fit_loop, "on_advance_start", self._start_epoch),
@@ -66,7 +64,7 @@ class FitLoop:
         if KEY in state:
             strategy.check_resizable(state, self._ranks.size)
             self._restore = Restore(self.state, state, self._patches)
-            state = self._restore.for_lightning()
+            state = self._restore.checkpoint
         connector._ckpt_path, connector._loaded_checkpoint, self._has_supplied = checkpoint.folder.url, state, True
 
     def _finder_runs(self) -> bool:
@@ -86,21 +84,29 @@ class FitLoop:
         self._finder_is_restoring, self._has_asked = self._has_asked, True
         if not self._finder_is_restoring:
             self.ckpt_path = checkpoint_path
+            self.state.note_model()
             self._on_restore()
         if self._finder_is_restoring or not self._has_supplied:
             resume_start(checkpoint_path, **options)
 
+    def _restore_callbacks(self, restore: Callable[[], None]) -> None:
+        restore()
+        if self._restore and not self._finder_is_restoring:
+            self._restore.note_loaded()
+
     def _restore_training_state(self, restore: Callable[[], None]) -> None:
-        connector = self._trainer._checkpoint_connector
-        if self._restore is None or self._finder_is_restoring:
+        if self._finder_is_restoring:
             self._finder_is_restoring = False
             restore()
             return
-        # A finder that ran in `on_fit_start` has dropped what was loaded.
-        connector._loaded_checkpoint = connector._loaded_checkpoint or self._restore.for_lightning()
-        self._restore.arrange_optimizers()
+        if self._restore:
+            # A finder that ran in `on_fit_start` has dropped what was loaded.
+            self._trainer._checkpoint_connector._loaded_checkpoint = self._restore.checkpoint
+            self._restore.prepare_optimizers()
         restore()
-        self._trainer.fit_loop.epoch_loop.val_loop._restarting = True  # Skips the sanity check.
+        self.state.note_set_up()
+        if self._restore:
+            self._trainer.fit_loop.epoch_loop.val_loop._restarting = True  # Skips the sanity check.
 
     def _run(self, run: Callable[[], None]) -> None:
         if self._finder_runs():
@@ -110,7 +116,7 @@ class FitLoop:
             self._restore.rewind()
         run()
         if self._restore:  # There was nothing left to train.
-            self._restore.finish(self._ranks, with_data=False)
+            self.report = self._restore.finish(self._ranks, with_data=False)
             self._restore = None
         self.has_ended = True
         self._on_boundary(Boundary.END)
@@ -125,14 +131,20 @@ class FitLoop:
         self._restore.expect_data(True)
 
     def _start_training(self, start_training: Callable[[], None]) -> None:
-        self.state.note_start("training", self._restore.progress if self._restore else None)
-        start_training()
+        restore = self._restore
+        with self.state.starting_training(
+            restore.progress if restore else None, restore.start_effects if restore else {}
+        ):
+            start_training()
 
     def _start_epoch(self, start_epoch: Callable[[], None]) -> None:
         if self._restore and self._restore.boundary is Boundary.END:
             self._finish_restore(self._restore)
-        self.state.note_start("epoch", self._restore.progress if self._restore else None)
-        start_epoch()
+        self._trainer.fit_loop.setup_data()  # Lightning's first step in there, which a resume does not repeat.
+        if self._restore:
+            self._restore.prepare_epoch()
+        with self.state.starting_epoch(self._restore.progress if self._restore else None):
+            start_epoch()
 
     def _start_batch(self, advance: Callable[[object], None], fetcher: object) -> None:
         if self._restore and self._finish_restore(self._restore) is Boundary.VALIDATION:
@@ -147,5 +159,5 @@ class FitLoop:
         self.state.note_batch_end()
 
     def _finish_restore(self, restore: Restore) -> Boundary:
-        self._restore, self.caveats = None, restore.finish(self._ranks)
+        self._restore, self.report = None, restore.finish(self._ranks)
         return restore.boundary

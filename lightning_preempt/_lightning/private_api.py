@@ -13,24 +13,27 @@ from lightning_preempt._errors import ConfigurationError
 PRIVATE_NAMES = {
     "Trainer": "_accelerator_connector _val_check_time_interval?",
     "Trainer._checkpoint_connector": """
-        _ckpt_path _loaded_checkpoint _parse_ckpt_path dump_checkpoint restore_callbacks restore_datamodule
-        restore_lr_schedulers restore_model restore_optimizers restore_precision_plugin_state restore_training_state
+        _ckpt_path _loaded_checkpoint _parse_ckpt_path dump_checkpoint restore_callbacks restore_training_state
         resume_start""",
     "Trainer._logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics _progress_bar_metrics",
     "Trainer._signal_connector": "_original_handlers register_signal_handlers",
     "Trainer.strategy": "_checkpoint_io",
     "Trainer.fit_loop": """
-        _combined_loader _data_fetcher _last_train_dl_reload_epoch _load_combined_loader_states _restarting
+        _combined_loader _data_fetcher _data_source _last_train_dl_reload_epoch _load_combined_loader_states _restarting
         _should_reload_train_dl on_advance_start on_iteration_done? on_run_start run setup_data""",
     "Trainer.fit_loop.epoch_loop": """
         _batches_that_stepped _broadcast_sigterm_tensor? _num_ready_batches_reached _results _should_check_val_fx
         advance on_advance_end""",
     "Trainer.fit_loop.epoch_loop.val_loop": """
-        _combined_loader _last_val_dl_reload_epoch _seen_batches_per_dataloader _should_reload_val_dl setup_data""",
+        _combined_loader _data_source _last_val_dl_reload_epoch _seen_batches_per_dataloader _should_reload_val_dl
+        setup_data""",
+    "LightningModule": """
+        _current_fx_name _device _dtype _hparams_initial? _metric_attributes _param_requires_grad_state _trainer""",
     "CombinedLoader": "_flattened _iterator._consumed _iterator._idx _mode",
     "DDPStrategy": "_start_method _timeout",
     "BaseFinetuning": "_restarting",
     "LearningRateFinder": "_early_exit",
+    "Timer": "_duration",
     "ModelCheckpoint": "_save_checkpoint",
     "fetchers": "_PrefetchDataFetcher",
     "Fetcher": "_combined_loader batches done fetched iterator length",
@@ -71,10 +74,12 @@ def _samples(trainer: Trainer) -> dict[str, Callable[[], object]]:
 
     return {
         "Trainer": lambda: trainer,
+        "LightningModule": lambda: module().LightningModule(),
         "CombinedLoader": lambda: iter(module("utilities").CombinedLoader([[0]], "max_size_cycle")),
         "DDPStrategy": lambda: module("strategies").DDPStrategy(),
         "BaseFinetuning": lambda: module("callbacks").BaseFinetuning(),
         "LearningRateFinder": lambda: module("callbacks").LearningRateFinder(),
+        "Timer": lambda: module("callbacks").Timer(),
         "ModelCheckpoint": lambda: module("callbacks").ModelCheckpoint,
         "fetchers": lambda: module("loops.fetchers"),
         "Fetcher": lambda: module("loops.fetchers")._PrefetchDataFetcher(),

@@ -2,6 +2,8 @@
 
 import copy
 import enum
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any, TypedDict, cast
 
 import torch
@@ -10,12 +12,18 @@ from lightning_preempt._bases import Trainer
 from lightning_preempt._io.keys import KEY, OUTPUTS_KEY, StateTree
 from lightning_preempt._lightning import metrics, workarounds
 from lightning_preempt._lightning.data import DataState, SavedData
+from lightning_preempt._lightning.optimizers import Optimizers, SavedOptimizers
+from lightning_preempt._lightning.script import Script
+from lightning_preempt._lightning.side_effects import without_side_effects
 from lightning_preempt._lightning.strategies import StrategyAdapter
+from lightning_preempt._patches import Patches
+from lightning_preempt._state import weights
 from lightning_preempt._state.ddp import DdpState
-from lightning_preempt._state.generators import Generators, GeneratorStates, capture_device, restore_device
-from lightning_preempt._state.module import ModuleState, capture_outputs, filled_lists
-from lightning_preempt._state.optimizers import OptimizerLayout, layout_of
+from lightning_preempt._state.generators import GeneratorStates, capture_device, restore_device
+from lightning_preempt._state.module import ModuleState, StepOutputs, capture_outputs, filled_lists
+from lightning_preempt._state.optimizers import OptimizerLayout
 from lightning_preempt._state.part import Caveat, StatePart
+from lightning_preempt._state.settings import Effects
 
 
 class Boundary(str, enum.Enum):
@@ -27,7 +35,7 @@ class Boundary(str, enum.Enum):
 
 
 class SavedGenerators(TypedDict):
-    """All generators of one rank's main process."""
+    """The generators and attributes of one rank's main process."""
 
     generators: GeneratorStates
     device_generator: dict[str, torch.Tensor | None]  # By type of device.
@@ -43,6 +51,7 @@ class Progress(SavedGenerators):
     metrics: metrics.SavedMetrics
     accumulate_grad_batches: int
     layout_before_epoch: OptimizerLayout
+    optimizers_before_epoch: SavedOptimizers | None  # Not in format 1.
 
 
 class Snapshot(TypedDict):
@@ -55,18 +64,26 @@ class Snapshot(TypedDict):
     ranks: int
     replicas: int
     configured_accumulation: int
+    # Not in format 1:
+    optimizers: SavedOptimizers
+    start_effects: Effects
+    restructured: weights.Shapes
+    weights: weights.Weights  # Those that a hook has changed in the state_dict, or new ones that it has left out.
 
 
 class TrainerState:
     """Captures a fit, and puts back the part of it that Lightning does not. Every rank makes the same calls."""
 
-    def __init__(self, trainer: Trainer, strategy: StrategyAdapter, data: DataState) -> None:
-        self.trainer, self.strategy, self.data = trainer, strategy, data
+    def __init__(self, trainer: Trainer, strategy: StrategyAdapter, exclude: tuple[str, ...], patches: Patches) -> None:
+        self.trainer, self.strategy, self.script = trainer, strategy, Script(trainer, exclude)
+        self.data, self.optimizers = DataState(trainer, self.script, patches), Optimizers(trainer, self.script, patches)
         self._parts: dict[str, StatePart[Any]] = {
             "ddp": DdpState(lambda: trainer.strategy.model, trainer.world_size),
             "model": ModuleState(trainer.lightning_module, self._has_gradients),
         }
         self._layout_before_epoch: OptimizerLayout = []
+        self._optimizers_before_epoch: SavedOptimizers | None = None
+        self._first_shapes: weights.Shapes = {}
         self._cut_short: Progress | None = None
         self._starts: dict[str, SavedGenerators] = {}
         self._constant_lists: set[str] = set()
@@ -74,7 +91,7 @@ class TrainerState:
 
     def capture(self, boundary: Boundary) -> StateTree:
         """The result shares memory with the live state."""
-        trainer = self.trainer
+        trainer, module = self.trainer, self.trainer.lightning_module
         self.strategy.prepare_save()
         progress = self._progress(boundary)
         parts = {key: part.capture() for key, part in self._parts.items()}
@@ -82,17 +99,27 @@ class TrainerState:
             "progress": progress,
             "cut_short": self._cut_short if boundary is Boundary.END else None,
             **parts,  # type: ignore[typeddict-item]  # Each declares its own shape.
-            "optimizer_layout": layout_of(trainer.lightning_module, trainer.optimizers),
+            "optimizer_layout": self.optimizers.layout(),
             # A Timer stops the rerun by itself, unless `max_time` has been raised.
             "should_stop": trainer.should_stop and not workarounds.is_out_of_time(trainer),
             "ranks": trainer.world_size,
             "replicas": self.strategy.data_parallel_rank()[1],
             "configured_accumulation": self._configured_accumulation,
+            "optimizers": self.optimizers.capture(),
+            "start_effects": self.optimizers.start.effects,
+            "restructured": weights.restructured(self._first_shapes, weights.shapes_of(module)),
+            "weights": {},
         }
-        checkpoint = self.strategy.local_state()
-        self._restore_generators(progress)  # A user's `state_dict` may draw, and saving must change nothing.
-        checkpoint[KEY] = ours
-        checkpoint[OUTPUTS_KEY] = capture_outputs(trainer.lightning_module, self._constant_lists)
+        with without_side_effects(trainer, self.script):
+            checkpoint = self.strategy.local_state()
+        self.restore_generators(progress)  # A user's `state_dict` may draw, and saving must change nothing.
+        if self.script.has_hook("on_save_checkpoint", "state_dict", with_lightnings=True):
+            stored, live = weights.by_plain_name(checkpoint.get("state_dict", {})), weights.live_weights(module)
+            left_out = {
+                name: live[name].detach() for name in ours["restructured"] if name in live and name not in stored
+            }
+            ours["weights"] = {**weights.differing(module, stored), **left_out}
+        checkpoint[KEY], checkpoint[OUTPUTS_KEY] = ours, self._capture_outputs(progress)
         return checkpoint
 
     def restore(self, saved: Snapshot, progress: Progress, *, same_place: bool) -> list[Caveat]:
@@ -103,20 +130,52 @@ class TrainerState:
         else:
             caveats.append(f"accumulate_grad_batches was {before} and is {self._configured_accumulation}")
         self._layout_before_epoch = progress["layout_before_epoch"]
+        self._optimizers_before_epoch = progress.get("optimizers_before_epoch")
         caveats += metrics.restore(trainer, progress["metrics"], running_sums=same_place)
-        self._restore_generators(progress)
+        self.restore_generators(progress)
         return caveats
 
-    def note_start(self, of: str, saved: Progress | None) -> None:
-        """Before the hooks at the start of the "training" or an "epoch". Repeated hooks draw what they drew before."""
+    # What the fit loop tells us, in this order.
+
+    def note_model(self) -> None:
+        """The model is configured, and nothing has been loaded."""
+        self._first_shapes = weights.shapes_of(self.trainer.lightning_module)
+        self.script.state(with_lightnings=True)
+
+    def note_set_up(self) -> None:
+        """Moving the model to its device and the like is not training's doing."""
+        objects = self.data.objects()
+        objects.accept([place for place in objects.changes() if not place.slot.is_sticky and not place.is_data])
+
+    @contextmanager
+    def starting_training(self, saved: Progress | None, earlier: Effects) -> Iterator[None]:
+        """Around `on_train_start`, whose changes belong to the script. Repeated, it draws what it drew before."""
         if saved:
-            self._restore_generators(saved["starts"][of])
-        self._starts[of] = self._capture_generators()
-        if of == "training":
-            self._constant_lists = set(filled_lists(self.trainer.lightning_module))
-        else:
-            self._layout_before_epoch = layout_of(self.trainer.lightning_module, self.trainer.optimizers)
-            self._cut_short = None
+            self.restore_generators(saved["starts"]["training"])
+        objects = self.data.objects()
+        self._starts["training"] = self._with_device(objects.capture_generators())
+        self._constant_lists = set(filled_lists(self.trainer.lightning_module))
+        before = {place.path for place in objects.changes()}
+        with self.optimizers.watching_start(earlier):
+            yield
+        self.script.search.after_start, objects = True, self.data.objects()
+        objects.accept([place for place in objects.changes() if place.path not in before and not place.slot.is_sticky])
+
+    @contextmanager
+    def starting_epoch(self, saved: Progress | None) -> Iterator[None]:
+        """Around `on_train_epoch_start`. A resume repeats it, so we keep what it saw."""
+        has_hooks = self.script.has_hook("on_train_epoch_start", with_lightnings=True)
+        if saved:
+            self.restore_generators(saved["starts"]["epoch"])
+        if has_hooks:
+            self.strategy.prepare_save()
+        objects = self.data.objects()
+        self._starts["epoch"] = self._with_device(objects.capture() if has_hooks else objects.capture_generators())
+        self._layout_before_epoch, self._optimizers_before_epoch = self.optimizers.layout(), self.optimizers.capture()
+        self._cut_short = None
+        yield
+        for place in objects.changes() if has_hooks else ():
+            place.slot.is_sticky = True  # The repeated hook will change it again, even if it is back at its baseline.
 
     def note_batch_end(self) -> None:
         """Lightning closes an epoch that a limit cut short. With a higher limit, we go on within it instead."""
@@ -124,6 +183,9 @@ class TrainerState:
         stopping = trainer.should_stop or trainer.global_step >= trainer.max_steps >= 0
         if stopping and not epoch_loop._num_ready_batches_reached() and epoch_loop.done:
             self._cut_short = copy.deepcopy(self._progress(Boundary.BATCH))
+
+    def max_seconds(self) -> float | None:
+        return next((timer._duration for timer in workarounds.callbacks_of_kind(self.trainer, "Timer")), None)
 
     def is_accumulating(self) -> bool:
         epoch_loop = self.trainer.fit_loop.epoch_loop
@@ -134,7 +196,7 @@ class TrainerState:
         return self.is_accumulating() or not self.trainer.lightning_module.automatic_optimization
 
     def _progress(self, boundary: Boundary) -> Progress:
-        trainer, generators = self.trainer, self._capture_generators()
+        trainer, generators = self.trainer, self._with_device(self.data.objects().capture(is_momentary=True))
         return {
             "boundary": boundary.value,
             **generators,
@@ -144,18 +206,22 @@ class TrainerState:
             "metrics": metrics.capture(trainer),
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "layout_before_epoch": self._layout_before_epoch,
+            "optimizers_before_epoch": self._optimizers_before_epoch,
         }
 
-    def _generators(self) -> Generators:
-        trainer = self.trainer
-        return Generators(loaders=self.data.loaders(), module=trainer.lightning_module, datamodule=trainer.datamodule)
+    def _capture_outputs(self, progress: Progress) -> StepOutputs:
+        """A list of step outputs is kept beyond the bounds of other attributes, as the epoch's end needs it all."""
+        lost = progress["generators"]["attributes"]["lost"]
+        too_large = {each["path"][-1] for each in lost if each["path"][:-1] == ["module"]}
+        module = self.trainer.lightning_module
+        return capture_outputs(module, self._constant_lists | (filled_lists(module).keys() - too_large))
 
-    def _capture_generators(self) -> SavedGenerators:
+    def _with_device(self, generators: GeneratorStates) -> SavedGenerators:
         device = self.trainer.strategy.root_device
-        return {"generators": self._generators().capture(), "device_generator": {device.type: capture_device(device)}}
+        return {"generators": generators, "device_generator": {device.type: capture_device(device)}}
 
-    def _restore_generators(self, saved: SavedGenerators) -> None:
-        self._generators().restore(saved["generators"])
+    def restore_generators(self, saved: SavedGenerators) -> None:
+        self.data.objects().restore_generators(saved["generators"])
         device = self.trainer.strategy.root_device
         if (state := saved["device_generator"].get(device.type)) is not None:
             restore_device(device, state)

@@ -11,10 +11,15 @@ from lightning_preempt._state.part import Caveat
 
 
 @contextmanager
-def in_epoch(trainer: Trainer, epoch: int) -> Iterator[None]:
+def in_epoch(trainer: Trainer, epoch: int, step: int | None = None) -> Iterator[None]:
+    """In here, `current_epoch` and `global_step` read as they did earlier."""
+    epoch_loop = trainer.fit_loop.epoch_loop
+    automatic = epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
     with Patches() as patches:
         for counter in ("processed", "completed"):
             patches.set(trainer.fit_loop.epoch_progress.current, counter, epoch)
+        for steps in (automatic, epoch_loop.manual_optimization.optim_step_progress.total) if step is not None else ():
+            patches.set(steps, "completed", step)
         yield
 
 

@@ -10,7 +10,6 @@ import torch
 
 from lightning_preempt._durations import format_duration
 from lightning_preempt._errors import (
-    ConfigurationError,
     DamagedCheckpointError,
     PreemptError,
     StoreError,
@@ -20,7 +19,7 @@ from lightning_preempt._io.fallback import SearchResult
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.pending import PendingSave, SaveStatus
 from lightning_preempt._io.ranks import Ranks
-from lightning_preempt._io.reader import Checkpoint, Templates
+from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
 from lightning_preempt._io.shards import RankShards
 from lightning_preempt._log import log
@@ -28,7 +27,7 @@ from lightning_preempt._manager import retention
 from lightning_preempt._manager.access import check_access
 from lightning_preempt._settings import Settings
 from lightning_preempt._store.job import AttemptEnd, AttemptStart, Job
-from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary, SyncedFolders
+from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary, SyncedFolders, has_diverged
 from lightning_preempt._store.names import Attempt, CheckpointName
 from lightning_preempt._store.store import Store
 from lightning_preempt.checkpoint_io import ShardedCheckpointIO
@@ -72,21 +71,19 @@ class AttemptStatus(NamedTuple):
 
 
 class CheckpointManager:
-    """Call `load_latest`, then `claim`, then `save` as often as needed, and `close`. Every rank makes the same calls.
+    """Call `load_latest`, `claim`, `save` as often as needed, and `close`. Every rank makes the same calls."""
 
-    `fit` is the number of this training within the job.
-    """
-
-    search: SearchResult  # From `load_latest` on, without the checkpoint itself.
+    fit: int  # The number of this training within the job, from `load_latest` on.
+    search: SearchResult  # Likewise, and without the checkpoint itself.
     attempt: Attempt  # From `claim` on.
 
-    def __init__(self, settings: Settings, ranks: Ranks, fit: int = 1) -> None:
-        self._settings, self._ranks, self.fit = settings, ranks, fit
+    def __init__(self, settings: Settings, ranks: Ranks) -> None:
+        self._settings, self._ranks = settings, ranks
         self._io = ShardedCheckpointIO._across(ranks)
         self.pending: PendingSave | None = None  # The latest save.
         self._status_before = AttemptStatus()  # Without that save.
-        self.unloadable: ConfigurationError | None = None  # Why a resume would refuse what was saved.
-        self._was_finite = True
+        self._last_summary: Summary = {}  # Of the checkpoint that was last loaded or committed.
+        self._has_warned_of_code = False
         try:
             store = ranks.on_all(lambda: Store.open(settings.job_url, settings.storage_options))
             check_access(store, settings.dirpath, ranks)
@@ -94,14 +91,23 @@ class CheckpointManager:
             raise StoreError(f"{error} No training was done.") from None
         self.job = Job(store.reporting_retries(self._note_retry))
 
-    def load_latest(self, templates: Templates | None = None) -> Checkpoint | None:
-        """The newest valid checkpoint, verified. `None` only where starting over is right."""
-        settings = self._settings
+    def load_latest(
+        self, fit: int = 1, target: LoadTarget | None = None, goes_on_from: int | None = None
+    ) -> Checkpoint | None:
+        """The newest valid checkpoint of training number `fit`, verified. `None` only where starting over is right.
+
+        Until that training has a checkpoint of its own, it takes one of training `goes_on_from`.
+        """
+        settings, self.fit = self._settings, fit
         if not settings.auto_resume:
             self.search = SearchResult(self._ranks.on_first(self.job.history))
             return None
-        found = self._io._load_newest(self.job, settings.weights_only, templates, self.fit, settings.max_rollback_steps)
-        if found.checkpoint is None and found.history.candidates(self.fit) and settings.on_corrupt == "error":
+        if goes_on_from and not self._ranks.on_first(self.job.history).candidates(fit):
+            fit = goes_on_from
+        found = self._io._load_newest(
+            self.job, settings.weights_only, target or LoadTarget(), fit, settings.max_rollback_steps
+        )
+        if found.checkpoint is None and found.history.candidates(fit) and settings.on_corrupt == "error":
             problems = [f"step {name.step}: {problem}" for name, problem in found.damaged.items()]
             problems += [f"step {name.step}: its weights are not finite" for name in found.diverged]
             if found.too_old:
@@ -111,6 +117,7 @@ class CheckpointManager:
                 'was done. Put back a good copy, or pass on_corrupt="restart" to start over.'
             )
         self.search = replace(found, checkpoint=None)  # Or the weights would stay in memory twice.
+        self._last_summary = found.checkpoint.manifest.summary if found.checkpoint else {}
         return found.checkpoint
 
     def claim(self, record: AttemptStart, files: SyncedFiles | None = None) -> None:
@@ -132,11 +139,10 @@ class CheckpointManager:
         """Waits for the save before, and copies this rank's share. Until the next call, any thread may start it."""
         self.wait()
         shards = self._io._copy(state, parameters)
-        if shards.needs_code and self._settings.weights_only:
+        if shards.needs_code and self._settings.weights_only and not self._has_warned_of_code:
+            self._has_warned_of_code = True
             objects = "; ".join(f"{place} is a {kind}" for place, kind in list(shards.needs_code.items())[:5])
-            self.unloadable = ConfigurationError(
-                f"A resume would have to run code from the store: {objects}. {SAFE_LOAD_FIX}"
-            )
+            log.warning(f"A resume will be refused, as it would run code from the store: {objects}. {SAFE_LOAD_FIX}")
         upload_files = self._files.capture() if self._files else lambda attempt: {}
         self._status_before = self.status()
         self._sequence += bool(self.pending and self.pending.status().has_ended)
@@ -166,7 +172,7 @@ class CheckpointManager:
                 f"Saves of {self._settings.label} have been failing for more than max_outage={format_duration(limit)}, "
                 f"so training stops rather than go on unprotected. {status.failure}"
             )
-        return status.failure if isinstance(status.failure, SupersededError) else self.unloadable
+        return status.failure if isinstance(status.failure, SupersededError) else None
 
     def record_end(self, outcome: str, step: int, totals: AttemptTotals) -> None:
         if self._ranks.rank == 0:
@@ -193,6 +199,9 @@ class CheckpointManager:
         def before_commit(manifest: Manifest) -> None:
             manifest.synced = upload_files(self.attempt)
             self._check_still_newest()
+            if manifest.summary.get("infinite") and self._last_summary.get("infinite"):
+                # Steps with infinite weights that give no NaN show that those are meant.
+                manifest.summary["finite"] = self._last_summary["finite"] or name.step > self._last_summary["step"]
 
         try:
             manifest = self._io._upload(shards, self.job.folder(name), summary, save, before_commit)
@@ -217,9 +226,9 @@ class CheckpointManager:
     def _note_commit(self, name: CheckpointName, manifest: Manifest) -> None:
         if self._status_before.failing_since:
             log.warning(f"Saving works again: step {name.step} is committed.")
-        if self._was_finite and not manifest.is_finite:
+        if has_diverged(manifest.summary) and not has_diverged(self._last_summary):
             log.warning(f"Weights at step {name.step} are NaN or infinite. The last finite checkpoint is kept.")
-        self._was_finite = manifest.is_finite
+        self._last_summary = manifest.summary
         log.debug(f"Committed step {name.step} in {format_duration(self.status().upload_seconds)}.")
         self.job.note_manifest(name, manifest)
         if self._files:

@@ -1,45 +1,59 @@
-"""Random generators: the global ones, and those that loaders, samplers and datasets hold."""
+"""Random generators: how to get and set the state of each kind, and the global ones."""
 
 import array
 import random
-import re
-from collections.abc import Iterator
+from collections.abc import Mapping
 from typing import Any
 
 import numpy as np
 import torch
 
-GeneratorStates = dict[str, Any]  # By path. Each is in the form that its library gives.
+# The global generators by name, each in the form that its library gives, and under "attributes" a `SavedAttributes`.
+GeneratorStates = dict[str, Any]
 
-_LINK = re.compile("sampler|dataset|collat|transform|aug|noise|mix|mask", re.IGNORECASE)
-_KINDS = (torch.Generator, np.random.Generator, np.random.RandomState, random.Random)
-_MAX_DEPTH = 6
-_MAX_SIBLINGS = 64
+_GLOBALS = {"torch": torch.default_generator, "numpy": np.random, "python": random}
+_BIT_GENERATORS = (np.random.MT19937, np.random.PCG64, np.random.PCG64DXSM, np.random.Philox, np.random.SFC64)
 
 
-class Generators:
-    """The global generators of the CPU, and those found in the attributes of `roots`.
+def capture_globals() -> GeneratorStates:
+    return {name: get_state(generator) for name, generator in _GLOBALS.items()}
 
-    An integer attribute named `epoch` counts as a generator, since samplers seed themselves from it.
-    """
 
-    def __init__(self, **roots: object) -> None:
-        self._held = {path: place for name, root in roots.items() for path, place in _find(root, name, 0)}
+def restore_globals(state: GeneratorStates) -> None:
+    for name, generator in _GLOBALS.items():
+        set_state(generator, state[name])
 
-    def capture(self) -> GeneratorStates:
-        """Cheap enough to do for every batch."""
-        state = {path: _get(source) for path, source in _globals().items()}
-        state.update({path: _get(getattr(owner, name, None)) for path, (owner, name) in self._held.items()})
-        return state
 
-    def restore(self, state: GeneratorStates) -> None:
-        for path, source in _globals().items():
-            _set(source, state[path])
-        for path, (owner, name) in self._held.items():
-            if isinstance(saved := state.get(path), int):
-                vars(owner)[name] = saved
-            elif saved is not None:
-                _set(getattr(owner, name), saved)
+def restore_by_path(roots: Mapping[str, object], state: GeneratorStates) -> None:
+    """Format 1 has a key such as "loader.sampler.generator" for each generator, and for each integer named `epoch`."""
+    for path, saved in state.items():
+        root, *names = path.split(".")
+        owner, found = None, roots.get(root)
+        for name in names:
+            members = dict(zip(map(str, range(64)), found, strict=False)) if isinstance(found, list | tuple) else None
+            owner, found = found, (members or getattr(found, "__dict__", {})).get(name)
+        if type(saved) is int and type(found) is int:
+            vars(owner)[names[-1]] = saved
+        elif saved is not None and get_state(found) is not None:
+            set_state(found, saved)
+
+
+def describe(generator: Any) -> str:
+    """Generators with the same description take each other's states."""
+    if isinstance(generator, torch.Generator):
+        return f"torch {generator.device.type}"
+    if isinstance(generator, np.random.Generator):
+        return type(generator.bit_generator).__name__
+    return "Random" if isinstance(generator, random.Random) else "RandomState"
+
+
+def make(description: str) -> object:
+    if description.startswith("torch "):
+        return torch.Generator(description.removeprefix("torch "))
+    numpys = (np.random.Generator(kind()) for kind in _BIT_GENERATORS)
+    return next(
+        (each for each in (random.Random(), np.random.RandomState(), *numpys) if describe(each) == description), None
+    )
 
 
 def reseed(key: str) -> None:
@@ -58,24 +72,7 @@ def restore_device(device: torch.device, state: torch.Tensor) -> None:
     getattr(torch, device.type).set_rng_state(state, device)
 
 
-def _globals() -> dict[str, object]:
-    return {"torch": torch.default_generator, "numpy": np.random, "python": random}
-
-
-def _find(owner: object, path: str, depth: int) -> Iterator[tuple[str, tuple[object, str]]]:
-    if isinstance(owner, list | tuple):
-        for index, item in enumerate(owner[:_MAX_SIBLINGS] if depth <= _MAX_DEPTH else ()):
-            yield from _find(item, f"{path}.{index}", depth + 1)
-    elif depth <= _MAX_DEPTH and not isinstance(owner, type):
-        for name, value in list(getattr(owner, "__dict__", {}).items()):
-            is_generator = isinstance(value, _KINDS) and not isinstance(value, random.SystemRandom)
-            if is_generator or (name in ("epoch", "_epoch") and type(value) is int):
-                yield f"{path}.{name}", (owner, name)
-            elif _LINK.search(name):
-                yield from _find(value, f"{path}.{name}", depth + 1)
-
-
-def _get(source: Any) -> object:
+def get_state(source: Any) -> object:
     if isinstance(source, torch.Generator):
         return source.get_state().numpy().tobytes()
     if source is random or isinstance(source, random.Random):
@@ -85,10 +82,10 @@ def _get(source: Any) -> object:
         return source.get_state(legacy=False)
     if isinstance(source, np.random.Generator):
         return source.bit_generator.state
-    return source if type(source) is int else None
+    return None
 
 
-def _set(source: Any, state: Any) -> None:
+def set_state(source: Any, state: Any) -> None:
     if isinstance(source, torch.Generator):
         source.set_state(torch.frombuffer(bytearray(state), dtype=torch.uint8))
     elif source is random or isinstance(source, random.Random):

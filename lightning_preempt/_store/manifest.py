@@ -13,7 +13,7 @@ from lightning_preempt._errors import DamagedCheckpointError, IncompatibleCheckp
 from lightning_preempt._store import names
 from lightning_preempt._store.backends import Bytes
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 256 << 20
 MAX_FILE_BYTES = 1 << 30
 _MAX_DIMENSIONS = 31
@@ -74,7 +74,8 @@ class Summary(TypedDict, total=False):
     finished: bool
     trained_seconds: float
     attempt: AttemptTotals
-    finite: bool
+    finite: bool  # Weights that training has gone on from count as finite, even if some are infinite.
+    infinite: bool  # Some weight is, and none is NaN. A script may want that.
     time: float
 
 
@@ -98,7 +99,6 @@ class Manifest:
 
     @property
     def is_finite(self) -> bool:
-        """False where a weight had turned NaN or infinite."""
         return self.summary.get("finite") is not False
 
     def encode(self) -> bytes:
@@ -127,6 +127,11 @@ class Manifest:
             yield from table.values()
 
 
+def has_diverged(summary: Summary) -> bool:
+    """Format 1 does not tell infinite weights from NaN."""
+    return summary.get("finite") is False and not summary.get("infinite")
+
+
 def checksum(*chunks: Bytes) -> str:
     digest = xxhash.xxh3_128()
     for chunk in chunks:
@@ -144,7 +149,7 @@ def _parse(content: Any) -> Manifest:
             f"it has format version {content['format']}, and this lightning-preempt reads up to {FORMAT_VERSION}. "
             "Upgrade lightning-preempt"
         )
-    _require(content["format"] == FORMAT_VERSION and isinstance(content["summary"], dict), "unknown layout")
+    _require(content["format"] >= 1 and isinstance(content["summary"], dict), "unknown layout")
     manifest = Manifest(
         summary=content["summary"],
         files={name: File(_natural(size), str(digest)) for name, (size, digest) in content["files"].items()},

@@ -5,12 +5,14 @@ import os
 import shutil
 import signal
 import time
+from dataclasses import dataclass
 from fractions import Fraction
 
 import fsspec
 import pytest
 import torch
 from click.testing import CliRunner
+from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 from lightning_preempt._cli.main import main
@@ -21,6 +23,17 @@ from tests.support.damage import contents, flip, folders, truncate
 from tests.support.training import JOB, At, Model, Script, digest, kill_at, steps
 
 SHARD = "rank0-shared0.safetensors"
+
+
+@dataclass
+class Strict:
+    """Checks each assignment, as a transformers config does."""
+
+    activation: str
+
+    def __setattr__(self, name, value):
+        assert isinstance(value, str)
+        super().__setattr__(name, value)
 
 
 def run(*arguments, code=0):
@@ -131,6 +144,25 @@ def test_export_says_what_the_file_lacks(tmp_path):
     assert "ZeRO" in said
     assert "optimizer_states" not in torch.load(tmp_path / "model.ckpt")
     assert "Fraction" not in run("export", tmp_path / JOB, tmp_path / "whole.ckpt", "--no-weights-only")
+
+
+def test_export_of_configs_resolves_no_secret_and_runs_no_check(tmp_path, monkeypatch):
+    monkeypatch.setenv("MY_TOKEN", "opensesame")
+    whole = {
+        "data": {"width": 8, "token": "${oc.env:MY_TOKEN}"},
+        "model": {"width": "${data.width}", "key": "${data.token}"},
+    }
+
+    class Configured(Model):
+        def __init__(self, config, strict):
+            super().__init__(config.width)
+            self.save_hyperparameters()
+
+    Script(lambda: Configured(OmegaConf.create(whole).model, Strict("relu"))).launch(tmp_path).ok()
+    run("export", tmp_path / JOB, tmp_path / "model.ckpt", "--no-weights-only")
+    assert not any(b"opensesame" in data for data in contents(tmp_path).values())
+    loaded = Configured.load_from_checkpoint(tmp_path / "model.ckpt", weights_only=False).hparams
+    assert (dict(loaded.config), loaded.strict) == ({"width": 8, "key": "opensesame"}, Strict("relu"))
 
 
 def test_prune_shows_before_it_deletes(root):

@@ -1,12 +1,17 @@
 """One training never continues from another's checkpoint, or counts as finished because another did."""
 
+import os
+import time
+import uuid
+from dataclasses import replace
 from pathlib import Path
 
 import pytest
+import torch
+from torch.utils.data import DataLoader
 
 from tests.support.damage import contents
-from tests.support.processes import Launch
-from tests.support.training import Model, Script, kill_at, steps
+from tests.support.training import Model, Script, kill_at, loader
 
 
 def script(**hyperparameters):
@@ -46,18 +51,68 @@ def test_changed_hyperparameters_in_mid_run_are_shown_but_secrets_are_not(tmp_pa
     assert "differ from the checkpoint's: lr was 1 and is 2; extra.depth[0] was absent and is 3." in run.output
 
 
-@pytest.mark.parametrize("named", [False, True])
-def test_folds_in_one_process(tmp_path, named):
-    run = Launch(lambda: [Script().main(tmp_path, name=f"fold{fold}" if named else None) for fold in range(2)])
-    if named:
-        run.ok()
-        assert steps(tmp_path, "job/fold0") == steps(tmp_path, "job/fold1") == [12, 11, 10]
-    else:
-        assert "another model object in this process" in run.ends_with(1).output
+def optimized(**options):
+    return type(
+        "Optimized", (Model,), {"configure_optimizers": lambda self: torch.optim.Adam(self.parameters(), **options)}
+    )
 
 
-def test_folds_whose_ranks_are_forked_anew_for_each(tmp_path):
-    forked = Script(trainer={"devices": 2, "strategy": "ddp_fork"})
-    run = Launch(lambda: [forked.main(tmp_path) for _ in range(2)]).ends_with(1)
-    assert "in an earlier fit of this process" in run.output
-    assert "start" not in forked.launch(tmp_path).ok()
+def shifted():
+    data = loader()
+    data.dataset.features += 0.01
+    return data
+
+
+def initialised_otherwise():
+    model = Model()
+    torch.nn.init.orthogonal_(model.backbone[0].weight)
+    return model
+
+
+@pytest.fixture(scope="module")
+def finished(tmp_path_factory):
+    Script(optimized(lr=0.01)).launch(store := tmp_path_factory.mktemp("finished")).ok()
+    return store
+
+
+@pytest.mark.parametrize(
+    ("changes", "words"),
+    [
+        ({"seed": 4}, "the seed was 3 and is 4"),
+        ({"model": optimized(lr=0.1)}, "lr was 0.01 and is 0.1"),
+        ({"model": optimized(lr=0.01, betas=(0.5, 0.9))}, "betas was (0.9, 0.999) and is (0.5, 0.9)"),
+        ({"train": lambda: loader(20)}, "the length of train_dataloader.dataset was 16 and is 20"),
+        ({"train": shifted}, "train_dataloader.dataset.features holds other values"),
+        ({"train": lambda: loader(noisy=True)}, "dataset.noisy was 0 and is 1"),
+        ({"model": initialised_otherwise}, "the model began with other weights"),
+    ],
+    ids=lambda value: value if isinstance(value, str) else "",
+)
+def test_finished_job_is_not_handed_to_another_training(finished, changes, words):
+    before = contents(finished)
+    replace(Script(optimized(lr=0.01)), **changes).launch(finished).refused(words, "name=", "export")
+    assert contents(finished) == before
+
+
+def test_what_differs_at_each_launch_does_not_make_another_training(tmp_path):
+    def data():
+        made = loader()
+        vars(made.dataset).update(pid=os.getpid(), opened=time.time(), scratch=str(uuid.uuid4()), _id=id(made))
+        made.dataset.files = [f"/mnt/{os.getpid()}/{index}.png" for index in range(16)]
+        made.dataset.features *= 1 + 1e-7 * (os.getpid() % 2)  # Another processor's rounding.
+        return made
+
+    Script(train=data).launch(tmp_path).ok()
+    assert "start" not in Script(train=data).launch(tmp_path).ok()
+
+
+def test_unseeded_script_gets_its_finished_job_back(tmp_path):
+    script = Script(train=lambda: DataLoader(torch.randn(16, 5), 4), seed=None)
+    assert script.launch(tmp_path).ok()["result"] == script.launch(tmp_path).ok()["result"]
+
+
+def test_difference_is_a_warning_where_training_goes_on(tmp_path):
+    Script(optimized(lr=0.01)).launch(tmp_path, kill_at(3)).killed()
+    run = Script(optimized(lr=0.1)).launch(tmp_path).ok()
+    assert (run["start"], run["batch 0.2"][3]) == (2, [0.01])
+    assert "lr was 0.01 and is 0.1" in run.output

@@ -16,6 +16,9 @@ LISTED = set(re.findall(r"\b_\w+", str(private_api.PRIVATE_NAMES)))
 TORCH_OR_OURS = {
     "_prctl_pr_set_pdeathsig",
     "_find_last",
+    "_buffers",
+    "_dataloader",
+    "_load_from_state_dict",
     "_groups",
     "_groups_checked",
     "_state_is_copy",

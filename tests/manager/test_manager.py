@@ -2,10 +2,12 @@
 
 import collections
 import errno
+import math
 import threading
 from pathlib import Path
 
 import pytest
+import torch
 
 from lightning_preempt import DamagedCheckpointError, StoreError, SupersededError
 from lightning_preempt._store.backends import Folder
@@ -90,6 +92,25 @@ def test_jobs_and_names_are_kept_apart(killed):
         save(manager, 12)
         assert step == 0
     assert start_attempt(killed)[1] == 6
+
+
+@pytest.mark.parametrize(
+    ("values", "resumed", "kept"),
+    [
+        ([0, -math.inf], 2, [2, 1]),
+        ([0, *[-math.inf] * 3], 4, [4, 3]),
+        ([0, -math.inf, math.nan], 1, [3, 2, 1]),
+        ([0, *[-math.inf] * 2, *[math.nan] * 3], 3, [6, 5, 3]),
+    ],
+    ids=str,
+)
+def test_infinite_weights_are_meant_unless_nan_follows_at_once(tmp_path, values, resumed, kept):
+    manager, _ = start_attempt(tmp_path, keep_last=2)
+    for step, value in enumerate(values, 1):
+        weight = torch.tensor([1, value], dtype=torch.float32)
+        manager.save({"step": step, "weight": weight}, {"step": step}, [weight]).start()
+    manager.wait()
+    assert (open_job(tmp_path).load_latest().state["step"], steps(tmp_path)) == (resumed, kept)
 
 
 def test_only_a_claim_supersedes_a_live_attempt(tmp_path):

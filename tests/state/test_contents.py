@@ -1,9 +1,14 @@
 """Awkward things in a checkpoint, what a resume loads, and what it says when it cannot be exact."""
 
 import argparse
+import collections
+import decimal
+import enum
 import logging
 import pickle
-from dataclasses import replace
+import sys
+import threading
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -13,7 +18,7 @@ from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
-from lightning_preempt import load_checkpoint
+from lightning_preempt import PreemptCheckpoint, load_checkpoint
 from tests.support import kinds
 from tests.support.processes import note
 from tests.support.sweep import CAVEAT, assert_continues, assert_exact_everywhere
@@ -55,17 +60,105 @@ def test_hyperparameters_never_block_a_resume(hyperparameters, tmp_path):
     assert load_checkpoint(tmp_path / JOB)["hyper_parameters"].keys() == hyperparameters().keys()
 
 
+Phase = enum.Enum("Phase", "EARLY LATE")
+Pair = collections.namedtuple("Pair", "low high")
+
+
+@dataclass(frozen=True, slots=True)
+class Bounds:
+    pair: Pair
+    scale: torch.Tensor
+
+
+class Config(dict):
+    def __init__(self):
+        super().__init__(phase=Phase.EARLY)
+        self.lock = threading.Lock()
+
+    def __setstate__(self, state):
+        note("ran stored code")
+
+
+class Tracker:
+    def __init__(self):
+        self.total, self.lock, self.rule = 0, threading.Lock(), lambda step: step / 10
+
+
+class SavesItsOwnClasses(Model):
+    """Its hooks are all that it has: the attributes are excluded."""
+
+    def __init__(self):
+        super().__init__()
+        self.phase, self.tracker, self.bounds = Phase.EARLY, Tracker(), None
+
+    def training_step(self, batch, batch_idx):
+        with self.tracker.lock:
+            self.tracker.total += self.tracker.rule(self.global_step)
+        factor = self.bounds.pair.high * self.bounds.scale if self.bounds else 1
+        self.phase, self.bounds = Phase.LATE, Bounds(Pair(0, 1 + self.tracker.total), torch.rand(()))
+        return self.loss(batch) * factor
+
+    def on_save_checkpoint(self, checkpoint):
+        checkpoint["mine"] = {"phase": self.phase, "tracker": self.tracker, "bounds": self.bounds, "config": Config()}
+
+    def on_load_checkpoint(self, checkpoint):
+        assert type(config := checkpoint["mine"].pop("config")) is Config
+        assert (config["phase"], checkpoint["mine"]["phase"]) == (Phase.EARLY, Phase.LATE)
+        vars(self).update(checkpoint["mine"])
+
+
+def test_scripts_own_classes_are_filled_in_and_none_of_their_code_runs(tmp_path):
+    script = Script(SavesItsOwnClasses)
+    run = resumed(script, tmp_path, exclude_state="*")
+    assert_continues(run, script.launch().ok(), 6, 1)
+    assert "ran stored code" not in run
+    assert (
+        "checkpoint['mine']['config']['lock'] is a _thread.lock" in run.output
+    )  # No instance was there to take it from.
+    assert "tracker" not in run.output
+
+
+def test_class_that_the_script_lacks_is_not_imported(tmp_path, monkeypatch):
+    (tmp_path / "only_first.py").write_text("class Notes:\n    pass")
+    monkeypatch.syspath_prepend(tmp_path)
+
+    class Saves(Model):
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["notes"] = __import__("only_first").Notes()
+            checkpoint["notes"].seen = 3
+
+    class Loads(Model):
+        def on_load_checkpoint(self, checkpoint):
+            note("loaded", [checkpoint["notes"].seen, "only_first" in sys.modules])
+
+    Script(Saves).launch(tmp_path, kill_at(4)).killed()
+    run = Script(Loads).launch(tmp_path).ok()
+    assert (run["start"], run["loaded"]) == (3, [3, False])
+    assert "checkpoint['notes'] is a only_first.Notes, which this script has not made" in run.output
+
+
 class SavesAnObject(Model):
     def on_save_checkpoint(self, checkpoint):
-        checkpoint["tracker"] = {"state": Own()}
+        checkpoint["tracker"] = {"state": decimal.Decimal(1)}
 
 
-def test_unsafe_object_is_reported_at_the_first_save_and_nothing_is_lost(tmp_path):
-    run = Script(SavesAnObject).launch(tmp_path, every_n_train_steps=2).ends_with(1)
-    assert "checkpoint['tracker']['state'] is a tests.state.test_contents.Own" in run.output
+def test_object_that_needs_code_is_reported_at_the_first_save_and_nothing_is_lost(tmp_path):
+    run = Script(SavesAnObject).launch(tmp_path, kill_at(5), every_n_train_steps=2).killed()
+    assert run.output.count("checkpoint['tracker']['state'] is a decimal.Decimal") == 1
     assert "weights_only=False" in run.output
-    assert steps(tmp_path) == [2]
-    assert Script(SavesAnObject).launch(tmp_path, weights_only=False).ok()["start"] == 2
+    Script(SavesAnObject).launch(tmp_path).refused("decimal.Decimal", "weights_only=False")
+    assert steps(tmp_path) == [4, 2]
+    assert Script(SavesAnObject).launch(tmp_path, weights_only=False).ok()["start"] == 4
+
+
+def test_credentials_of_a_callback_among_the_hyperparameters_are_not_stored(tmp_path):
+    def model():
+        made = Model()
+        made._set_hparams({"callbacks": [PreemptCheckpoint(tmp_path, storage_options={"secret": "opensesame"})]})
+        return made
+
+    Script(model).launch(tmp_path).ok()
+    assert load_checkpoint(tmp_path / JOB, weights_only=False)["hyper_parameters"]["callbacks"][0].endswith("loaded>")
 
 
 class Silent(Model):
@@ -111,7 +204,7 @@ def test_skipped_samples_are_not_loaded(tmp_path, workers):
 
 
 def test_replaying_a_stream_says_how_to_avoid_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_preempt._state.loaders.positions._PROGRESS_SECONDS", -1)
+    monkeypatch.setattr("lightning_preempt._state.loaders.streams._PROGRESS_SECONDS", -1)
     output = resumed(Script(train=lambda: DataLoader(kinds.Stream(), 4)), tmp_path).output
     assert "StatefulDataLoader" in output
     assert "Replayed 2 of 2 batches" in output

@@ -13,7 +13,7 @@ from lightning.pytorch.utilities import CombinedLoader
 from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
-from tests.support import kinds
+from tests.support import habits, kinds
 from tests.support.sweep import assert_exact_everywhere
 from tests.support.training import Samples, Script, loader
 
@@ -155,7 +155,33 @@ RANKS = {
     "two ranks, manual": Script(kinds.Manual, ranks=2),
     "two ranks that drift apart": Script(kinds.HeadOnly, callbacks=finetuning, ranks=2),
 }
-SCRIPTS = {**CORE, **LOOP, **DATA, **STATE, **RANKS}
+HABITS = {
+    "unsaved attributes": Script(habits.Unsaved),
+    "optimizers set up again": Script(habits.Staged),
+    "optimizer swapped by hand": Script(habits.SwapsOptimizer),
+    "layers added and replaced": Script(habits.Grows),
+    "pruning": Script(
+        callbacks=lambda: [callbacks.ModelPruning("l1_unstructured", amount=0.2, use_lottery_ticket_hypothesis=False)]
+    ),
+    "saving that disturbs": Script(habits.DisturbsWhenSaved),
+    "loader made from the step": Script(habits.ByStep, lambda: None, trainer={"reload_dataloaders_every_n_epochs": 1}),
+    "dataset edited by hooks": Script(
+        train=lambda: DataLoader(habits.Listed(), 4), callbacks=lambda: [habits.EditsTheData()]
+    ),
+    "dataset edited by hooks, with workers": Script(
+        train=lambda: DataLoader(habits.Listed(), 4, **workers(1)), val=None, callbacks=lambda: [habits.EditsTheData()]
+    ),
+    "pass counter and lazy generator": Script(
+        train=lambda: loader(sampler=habits.CountsPasses(), collate_fn=habits.SeedsAtFirstUse(), **workers(1, True))
+    ),
+    "pipeline that counts passes": Script(train=stream(habits.Pipeline), val=None),
+    "shuffle buffer": Script(train=stream(habits.Buffered, StatefulDataLoader), trainer={"max_epochs": 2}),
+    "shuffle buffer in workers": Script(
+        train=stream(habits.Buffered, StatefulDataLoader, **workers()), val=None, trainer={"max_epochs": 1}
+    ),
+    "lazy stateful loader": Script(train=stream(habits.Rows, habits.LazyLoader)),
+}
+SCRIPTS = {**CORE, **LOOP, **DATA, **STATE, **RANKS, **HABITS}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * (name in CORE)) for name in SCRIPTS])

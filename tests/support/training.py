@@ -106,12 +106,13 @@ class At(L.Callback):
     """Calls `action(trainer)` once, in `hook`, at or after `step`, on one rank."""
 
     def __init__(self, step, action, hook="on_train_batch_end", rank=0):
-        self.done = False
+        done = False  # As an attribute, a resume would bring it back.
 
         def act(trainer, *_, **__):
-            is_time = trainer.global_step >= step and not trainer.sanity_checking and not self.done
+            nonlocal done
+            is_time = trainer.global_step >= step and not trainer.sanity_checking and not done
             if is_time and rank in (None, trainer.global_rank):
-                self.done = True
+                done = True
                 action(trainer)
 
         setattr(self, hook, act)

@@ -1,30 +1,26 @@
-"""The position within one training loader, and the three ways back to it.
+"""The position within one training loader, and the way back to it for a map-style dataset.
 
 Each of the loaders that Lightning combines keeps its own, since `max_size_cycle` restarts short ones in mid-epoch.
 """
 
-import copy
-import sys
-import time
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, nullcontext
 from typing import Any, ClassVar, TypedDict, cast
 
-import torch
-from torch.utils.data import DataLoader, IterableDataset
+from torch.utils.data import DataLoader
 
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._log import log
 from lightning_preempt._patches import NotPickled, Patches
-from lightning_preempt._state.generators import Generators, GeneratorStates
+from lightning_preempt._state.attributes.kinds import Key, spelled
+from lightning_preempt._state.attributes.state import ObjectState, Search
+from lightning_preempt._state.description import length
+from lightning_preempt._state.generators import GeneratorStates
 from lightning_preempt._state.loaders import resharded_epoch
-from lightning_preempt._state.loaders.datamodule import DataModuleState
 from lightning_preempt._state.loaders.indices import SamplerPosition
-from lightning_preempt._state.loaders.tracker import LoaderTracker, SavedWorkers, WorkerStates
+from lightning_preempt._state.loaders.tracker import LoaderTracker, SavedWorkers, WorkerStates, describe_workers
 from lightning_preempt._state.part import Caveat
 
 LoaderShape = dict[str, str | int | None]  # By the words that a warning uses for each.
-_PROGRESS_SECONDS = 10
 
 
 class PassStart(TypedDict, total=False):
@@ -33,7 +29,9 @@ class PassStart(TypedDict, total=False):
     generators: GeneratorStates  # At `iter`.
     reused_workers: bool
     generators_at_first: GeneratorStates  # At the first `next`.
-    datamodule: StateTree | None
+    datamodule: StateTree | None  # Only in format 1.
+    first: "SavedPosition"  # Of a stream with its own state, before its first batch.
+    first_batch: int  # A digest, of any stream.
     remainder: resharded_epoch.EpochRest  # Where the pass is the rest of an epoch after a resize.
 
 
@@ -46,8 +44,18 @@ class SavedPosition(TypedDict, total=False):
     tap: SavedWorkers | None
     indices: SamplerPosition | None  # This and the next are of an indexed loader.
     remainder: resharded_epoch.EpochRest
-    state: StateTree  # This and the next are of a stateful one.
+    recent: list["RecentBatch"]  # Of any stream.
+    state: StateTree  # This and the rest are of a stateful one.
     has_ended: bool
+    changed: list[list[Key]]  # The paths of the attributes that it has changed by itself.
+
+
+class RecentBatch(TypedDict):
+    """One of a stream's last batches, by which a resume tells whether it has come back to the same place."""
+
+    before: SavedPosition | None  # Only of the earliest.
+    generators: GeneratorStates
+    digest: int
 
 
 IdleLoader = SavedPosition | SavedWorkers | None  # A stateful loader has a position between two passes too.
@@ -58,13 +66,13 @@ class LoaderPosition(NotPickled):
 
     method: ClassVar[str]
 
-    def __init__(self, loader: Any, patches: Patches, datamodule: DataModuleState) -> None:
+    def __init__(self, loader: Any, name: str, search: Search, patches: Patches) -> None:
         self.loader = loader
-        self.tracker = LoaderTracker(loader, patches) if isinstance(loader, DataLoader) else None
+        self.tracker = LoaderTracker(loader, name, search, patches) if isinstance(loader, DataLoader) else None
         self.paused = False  # Until the position is restored, so that nothing is loaded in vain.
         self.caveats: list[Caveat] = []
-        self.generators = Generators()
-        self._datamodule = datamodule
+        self.lost: list[str] = []  # Attributes that the way back had to do without.
+        self.state, self._search = ObjectState(search, {name: loader}, {"loader": loader}), search
         self._iterator: Iterator[object] | None = None
         self._resume_at: SavedPosition | None = None
         self._count = 0
@@ -77,7 +85,6 @@ class LoaderPosition(NotPickled):
     def __iter__(self) -> "LoaderPosition":
         position, self._resume_at = self._resume_at, None
         if not self.paused:
-            self.generators = Generators(loader=self.loader)
             with self._tracking():
                 if position:
                     self._start, self._count = position["start"].copy(), position["count"]
@@ -90,7 +97,7 @@ class LoaderPosition(NotPickled):
         if self._iterator is None:
             raise StopIteration
         if self._count:
-            batch = next(self._iterator)
+            batch = self._next(self._iterator)
         else:
             with self._tracking():  # A loader whose `__iter__` is a generator only starts now.
                 batch = self._first(self._iterator)
@@ -108,18 +115,15 @@ class LoaderPosition(NotPickled):
         return {
             "kind of loader": self.method,
             "batch size": batch_size if isinstance(batch_size, int) else None,
-            "dataset length": _length(getattr(self.loader, "dataset", self.loader)),
+            "dataset length": length(getattr(self.loader, "dataset", self.loader)),
         }
 
     def capture_lazily(self) -> Callable[[], SavedPosition]:
         """Notes the position cheaply, as may be needed for every batch. Calling the result spells it out."""
         common: SavedPosition = {"count": self._count, "start": self._start.copy(), "workers": self._num_workers}
-        details, workers, tracker = self._details(), self._workers_to_save(), self.tracker
-        return lambda: {
-            **common,
-            **details,
-            "tap": tracker.describe(workers) if tracker and tracker.at_creation else None,
-        }
+        details, workers = self._details(), self._workers_to_save()
+        at_creation = self.tracker.at_creation if self.tracker else {}
+        return lambda: {**common, **details, "tap": describe_workers(at_creation, workers) if at_creation else None}
 
     def resume_at(self, position: SavedPosition) -> None:
         """Takes effect at the next `iter`."""
@@ -147,15 +151,20 @@ class LoaderPosition(NotPickled):
 
     def _begin(self) -> None:
         reused = bool(self.tracker and self.tracker.has_persistent_workers)
-        self._count, self._start = 0, {"generators": self.generators.capture(), "reused_workers": reused}
+        self._count, self._start = 0, {"generators": self.state.capture(), "reused_workers": reused}
         self._iterator = iter(self.loader)
         if self.tracker and reused:
             self.tracker.delivered = dict(self.tracker.received)
         self._workers_at_start = dict(self.tracker.received) if self.tracker and reused else {}
 
     def _first(self, iterator: Iterator[object]) -> object:
-        # Without workers, a sampler draws its seed here and not in `iter`.
-        self._start["generators_at_first"] = self.generators.capture()
+        # Without workers, a sampler draws its seed here and not in `iter`. The first pass of a fit begins before the
+        # start hooks, whose changes it sees from here on.
+        is_early = self._search.after_start and not self._start["generators"].get("attributes", {}).get("after_start")
+        self._start["generators_at_first"] = self.state.capture() if is_early else self.state.capture_generators()
+        return self._next(iterator)
+
+    def _next(self, iterator: Iterator[object]) -> object:
         return next(iterator)
 
     def _reopen(self, position: SavedPosition, *, paused: bool) -> Iterator[object]:
@@ -164,14 +173,19 @@ class LoaderPosition(NotPickled):
             self.loader.next_iter_state = None  # A datamodule may have given a StatefulDataLoader its own state.
         if self.tracker and self._start["reused_workers"]:
             self.tracker.restore_idle(position["tap"])
-        self.generators.restore(self._start["generators"])
+        self.lost += self.state.rewind(self._start["generators"]).lost
         with self.tracker.restoring(position["tap"], paused=paused) if self.tracker else nullcontext():
             iterator: Iterator[object] = iter(self.loader)
         self._iterator, self._workers_at_start = iterator, dict(self.tracker.received) if self.tracker else {}
         has_drawn_already = paused and position["workers"]  # In `iter`, to give the workers their first work.
         if self._count and not has_drawn_already:
-            self.generators.restore(self._start["generators_at_first"])
+            self._restore_first()
         return iterator
+
+    def _restore_first(self) -> None:
+        if not self._start["generators"].get("attributes", {}).get("after_start", True):
+            self.state.rewind(self._start["generators_at_first"])
+        self.state.restore_generators(self._start["generators_at_first"])
 
     def _workers_to_save(self) -> WorkerStates:
         return dict(self.tracker.delivered) if self.tracker else {}
@@ -214,8 +228,7 @@ class IndexedPosition(LoaderPosition):
             rest and rest["order"] and rest["of"] == len(self.loader.dataset) and resharded_epoch.is_plain(self.loader)
         ):
             return None
-        generators = Generators(loader=self.loader).capture()
-        start: PassStart = {"generators": generators, "reused_workers": False, "remainder": rest}
+        start: PassStart = {"generators": self.state.capture(), "reused_workers": False, "remainder": rest}
         fresh: SavedPosition = {"count": 0, "start": start, "workers": self._num_workers, "indices": None, "tap": None}
         return fresh, resharded_epoch.count_batches(self.loader, rest)
 
@@ -224,8 +237,10 @@ class IndexedPosition(LoaderPosition):
             return {"indices": None}
         indices = self.tracker.indices.current
         rest = self._start.get("remainder") or {
-            "order": resharded_epoch.describe_order(self.loader, indices.at_first_draw or self.generators.capture()),
-            "of": _length(self.loader.dataset),
+            "order": resharded_epoch.describe_order(
+                self.loader, indices.at_first_draw or resharded_epoch.capture_sampler(self.loader)
+            ),
+            "of": length(self.loader.dataset),
             "done": 0,
         }
         done = rest["done"] + self._count * (self.loader.batch_size or 0) * resharded_epoch.replicas(self.loader)[1]
@@ -239,115 +254,10 @@ class IndexedPosition(LoaderPosition):
         if not self.tracker.indices.current.skip_to(position["indices"] or unknown, source):
             self.caveats.append("a sampler did not repeat its order, so it may be unseeded or share a generator")
         self.tracker.prefetch(iterator, self._count)
-
-
-class StatefulPosition(LoaderPosition):
-    """A stream that can save its own position."""
-
-    method = "stateful"
-    _may_be_spent = _has_ended = False
-
-    def __next__(self) -> object:
-        try:
-            return super().__next__()
-        except StopIteration:
-            self._has_ended = True
-            raise
-
-    def capture_idle(self) -> SavedPosition:
-        return {**self.capture_lazily()(), "has_ended": True}
-
-    def restore_idle(self, saved: IdleLoader) -> None:
-        if saved:
-            self.resume_at(cast(SavedPosition, saved))
-            iter(self)
-
-    def _begin(self) -> None:
-        self._has_ended = False
-        super()._begin()
-
-    def _details(self) -> SavedPosition:
-        return {"state": copy.deepcopy(self.loader.state_dict()), "has_ended": self._has_ended}
-
-    def _resume(self, position: SavedPosition) -> None:
-        self.loader.load_state_dict(position["state"])
-        self.generators.restore(self._start["generators"])
-        self._may_be_spent, self._has_ended = True, position["has_ended"]
-        with self.tracker.restoring(position["tap"], paused=self._has_ended) if self.tracker else nullcontext():
-            iterator = iter(self.loader)
-        # Given the state of a pass that has ended, a loader begins the next, and the time for that has not come.
-        self._iterator = None if self._has_ended else iterator
-
-    def _first(self, iterator: Iterator[object]) -> object:
-        may_be_spent, self._may_be_spent = self._may_be_spent, False
-        try:
-            return next(iterator)
-        except StopIteration:
-            if not may_be_spent:
-                raise
-        # Saved before its first batch, a lazy loader still described the end of the pass before.
-        self._iterator = iter(self.loader)
-        return next(self._iterator)
-
-
-class ReplayedPosition(LoaderPosition):
-    """Any other iterable. It is read again from the start of the pass, and the batches are dropped."""
-
-    method = "replayed"
-
-    def _begin(self) -> None:
-        datamodule = self._datamodule.capture()  # The stream may keep its place there.
-        super()._begin()
-        self._start["datamodule"] = datamodule
-
-    def _workers_to_save(self) -> WorkerStates:
-        return self._workers_at_start
-
-    def _resume(self, position: SavedPosition) -> None:
-        iterator = self._reopen(position, paused=False)
-        if self._count:
-            self._replay(iterator)
-
-    def _replay(self, iterator: Iterator[object]) -> None:
-        log.info(
-            f"Replaying {self._count} batches of a stream to reach the saved position. To avoid this, give the "
-            "dataset state_dict and load_state_dict, and use torchdata's StatefulDataLoader."
-        )
-        reported, after_first = time.monotonic(), None
-        for done in range(1, self._count + 1):
-            if next(iterator, self) is self:
-                self.caveats.append(f"a stream ended after {done - 1} of the {self._count} batches it gave before")
-                return
-            if done == 1:
-                after_first = torch.get_rng_state()
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                log.info(f"Replayed {done} of {self._count} batches.")
-        if after_first is not None and not after_first.equal(torch.get_rng_state()):
-            self.caveats.append(
-                "a stream draws from torch's global generator, as the model may, so if those draws decide its order "
-                "it needs a generator of its own"
-            )
-
-
-def position_for(loader: object, patches: Patches, datamodule: DataModuleState) -> LoaderPosition:
-    torchdata = sys.modules.get("torchdata.stateful_dataloader")
-    known = (DataLoader.__iter__, torchdata and torchdata.StatefulDataLoader.__iter__)
-    keeps_position = _is_stateful(loader)
-    if isinstance(loader, DataLoader) and type(loader).__iter__ in known:
-        # For a map-style dataset we do better than StatefulDataLoader, whose state lacks the workers' generators.
-        if not isinstance(loader.dataset, IterableDataset):
-            return IndexedPosition(loader, patches, datamodule)
-        keeps_position &= _is_stateful(loader.dataset) or type(loader).__iter__ is DataLoader.__iter__
-    return (StatefulPosition if keeps_position else ReplayedPosition)(loader, patches, datamodule)
-
-
-def _is_stateful(thing: object) -> bool:
-    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
-
-
-def _length(thing: Any) -> int | None:
-    try:
-        return len(thing)
-    except (TypeError, NotImplementedError):
-        return None
+        for worker in position["tap"]["workers"].values() if position["tap"] else ():
+            lost = worker.get("attributes", {}).get("lost", ())
+            self.lost += [
+                f"{spelled(each['path'])} {each['reason']}"
+                for each in lost
+                if not self._search.is_excluded(each["path"])
+            ]

@@ -13,7 +13,8 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_preempt._state.generators import Generators, GeneratorStates
+from lightning_preempt._state import generators
+from lightning_preempt._state.generators import GeneratorStates
 
 
 class SampleOrder(TypedDict, total=False):
@@ -39,6 +40,12 @@ def replicas(loader: DataLoader[object]) -> tuple[int, int]:
     """This rank's place among those that share the data, and their number."""
     sampler = getattr(loader.batch_sampler, "sampler", loader.sampler)
     return (sampler.rank, sampler.num_replicas) if isinstance(sampler, DistributedSampler) else (0, 1)
+
+
+def capture_sampler(loader: DataLoader[object]) -> GeneratorStates:
+    """The generators that the usual samplers draw their order from."""
+    own = generators.get_state(getattr(loader.sampler, "generator", None))
+    return {**generators.capture_globals(), "loader.sampler.generator": own}
 
 
 def describe_order(loader: DataLoader[object], generators_before_draw: GeneratorStates) -> SampleOrder | None:
@@ -94,8 +101,8 @@ def _order(size: int, order: SampleOrder) -> NDArray[np.int64]:
         sampler.set_epoch(order["epoch"])
     elif order["kind"] == "random":
         sampler = RandomSampler(samples, generator=torch.Generator() if order["own_generator"] else None)
-        # The saved states name the generator by its path from the loader.
-        Generators(loader=SimpleNamespace(sampler=sampler)).restore(order["generators"])
+        generators.restore_globals(order["generators"])
+        generators.restore_by_path({"loader": SimpleNamespace(sampler=sampler)}, order["generators"])
     else:
         sampler = samples
     return np.fromiter(sampler, np.int64, size)

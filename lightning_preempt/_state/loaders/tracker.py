@@ -4,16 +4,19 @@ import pickle
 import weakref
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from functools import partial
 from typing import Any, TypedDict
 
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_preempt._patches import Patches
-from lightning_preempt._state.generators import Generators, GeneratorStates
+from lightning_preempt._state.attributes.state import ObjectState, Search
+from lightning_preempt._state.generators import GeneratorStates
 from lightning_preempt._state.loaders.indices import SamplerProxy
+from lightning_preempt._state.loaders.resharded_epoch import capture_sampler
 from lightning_preempt._state.loaders.workers import WorkerBatch, WorkerHooks, keep_stoppable, starting_workers
 
-WorkerStates = dict[int, bytes]  # Each worker's generators, still pickled, as they arrive with every batch.
+WorkerStates = dict[int, bytes]  # Each worker's state, still pickled, as it arrives with every batch.
 
 _tracking: dict[int, "LoaderTracker"] = {}  # By loader, since one loader may serve twice and so have two trackers.
 
@@ -21,21 +24,25 @@ _tracking: dict[int, "LoaderTracker"] = {}  # By loader, since one loader may se
 class SavedWorkers(TypedDict):
     """What it takes to start a loader's workers where they stood."""
 
-    birth: GeneratorStates  # This process's generators when the iterator was made.
+    birth: GeneratorStates  # This process's state when the iterator was made.
     workers: dict[int, GeneratorStates]
 
 
 class LoaderTracker:
-    """Follows the indices that a loader draws, and the generators of its workers.
+    """Follows the indices that a loader draws, and the state of its workers.
 
     Unless it acts `always`, it does so only while `tracking`, so the user's own loops over the loader are left alone.
     """
 
-    def __init__(self, loader: DataLoader[object], patches: Patches, *, always: bool = False) -> None:
+    def __init__(
+        self, loader: DataLoader[object], name: str, search: Search, patches: Patches, *, always: bool = False
+    ) -> None:
         self.loader: Any = loader
-        self._always = always
+        self._name, self._search, self._always = name, search, always
+        self._state = ObjectState(search, {name: loader}, {"loader": loader})
+        self._own_state = self._is_late = False
         self.indices: SamplerProxy | None = None
-        self.at_creation: GeneratorStates = {}  # The generators when the iterator was made, which seeded its workers.
+        self.at_creation: GeneratorStates = {}  # What seeded the workers, and what they were forked with.
         self.delivered: WorkerStates = {}  # After each worker's last batch that was handed on.
         self.received: WorkerStates = {}  # After each worker's last batch that reached this process.
         self._saved: SavedWorkers | None = None
@@ -45,12 +52,6 @@ class LoaderTracker:
     @property
     def has_persistent_workers(self) -> bool:
         return bool(self.loader.persistent_workers and self.loader._iterator is not None and self.at_creation)
-
-    def describe(self, workers: WorkerStates) -> SavedWorkers:
-        return {
-            "birth": self.at_creation,
-            "workers": {worker: pickle.loads(state) for worker, state in workers.items()},
-        }
 
     @contextmanager
     def tracking(self) -> Iterator[None]:
@@ -65,15 +66,21 @@ class LoaderTracker:
                 del _tracking[id(self.loader)]
 
     @contextmanager
-    def restoring(self, saved: SavedWorkers | None, *, paused: bool) -> Iterator[None]:
-        """With `paused`, an iterator made or reset in here draws no index until it is told to skip."""
-        self._saved, self._paused = saved, paused
+    def restoring(
+        self, saved: SavedWorkers | None, *, paused: bool, own_state: bool = False, is_late: bool = False
+    ) -> Iterator[None]:
+        """With `paused`, an iterator made or reset in here draws no index until it is told to skip.
+
+        With `own_state`, the workers get back only their generators. An iterator that `is_late` is made after the
+        generators were restored, and must leave them as they are.
+        """
+        self._saved, self._paused, self._own_state, self._is_late = saved, paused, own_state, is_late
         if self.indices is not None:
             self.indices.paused = paused
         try:
             yield
         finally:
-            self._saved, self._paused = None, False
+            self._saved, self._paused, self._own_state, self._is_late = None, False, False, False
             if self.indices is not None:
                 self.indices.paused = False
 
@@ -90,7 +97,7 @@ class LoaderTracker:
             iterator._tasks_outstanding -= 1
             if not isinstance(_payload(data), WorkerBatch):
                 is_working[tasks[key][0]] = False
-        return self.describe(self.received)
+        return describe_workers(self.at_creation, self.received)
 
     def restore_idle(self, saved: SavedWorkers | None) -> None:
         """Starting persistent workers draws a seed, which the job that was not interrupted drew long ago."""
@@ -110,31 +117,35 @@ class LoaderTracker:
     def _adopt_persistent_workers(self) -> None:
         """A peek at the loader before `fit` leaves persistent workers that we did not start."""
         if self.indices is None and self.loader.persistent_workers and self.loader._iterator is not None:
-            generators = Generators(loader=self.loader)
-            self.indices = SamplerProxy(self.loader._index_sampler, generators.capture, paused=False)
+            self.indices = SamplerProxy(self.loader._index_sampler, partial(capture_sampler, self.loader), paused=False)
             self.loader._iterator._index_sampler = self.indices
 
     def _make_iterator(self, make: Callable[[], Any]) -> object:
         if _tracking.get(id(self.loader), self if self._always else None) is not self:
             return make()
-        loader, generators = self.loader, Generators(loader=self.loader)
-        self.received = {}
+        loader, state = self.loader, self._state
+        self.received, now = {}, state.capture_generators() if self._is_late else None
         if self._saved:
-            generators.restore(self._saved["birth"])
+            # Other workers are forked as a pass begins, and the state of that moment is in place already.
+            has_own_moment = loader.persistent_workers and not self._own_state
+            (state.rewind if has_own_moment else state.restore_generators)(self._saved["birth"])
             self.received = {worker: pickle.dumps(state) for worker, state in self._saved["workers"].items()}
-        self.at_creation, self.delivered = generators.capture(), dict(self.received)
+        self.at_creation = state.capture() if loader.persistent_workers else state.capture_generators()
+        self.delivered = dict(self.received)
         stand_ins: dict[str, object] = {}
         if self._paused or not isinstance(loader.dataset, IterableDataset):
-            self.indices = SamplerProxy(loader._index_sampler, generators.capture, paused=self._paused)
+            self.indices = SamplerProxy(loader._index_sampler, partial(capture_sampler, loader), paused=self._paused)
             stand_ins["batch_sampler" if loader._auto_collation else "sampler"] = self.indices
         with Patches() as patches:
             if loader.num_workers:
-                hooks = WorkerHooks(loader, self.received)
+                hooks = WorkerHooks(loader, self._name, self._search, self.received, self._own_state)
                 stand_ins.update(collate_fn=hooks.collate, worker_init_fn=hooks.start)
                 patches.enter_context(starting_workers())
             for name, stand_in in stand_ins.items():
                 patches.set(loader, name, stand_in)
             iterator = make()
+        if now:
+            state.restore_generators(now)
         if loader.num_workers:
             keep_stoppable(iterator)
             self._unwrap_batches(iterator)
@@ -157,6 +168,10 @@ class LoaderTracker:
             return message.batch
 
         iterator._get_data, iterator._next_data = get_data, next_data
+
+
+def describe_workers(at_creation: GeneratorStates, workers: WorkerStates) -> SavedWorkers:
+    return {"birth": at_creation, "workers": {worker: pickle.loads(state) for worker, state in workers.items()}}
 
 
 def _payload(data: object) -> object:

@@ -1,4 +1,4 @@
-"""What runs inside a DataLoader's worker processes: it reports and restores their generators."""
+"""What runs inside a DataLoader's worker processes: it reports and restores their generators and attributes."""
 
 import os
 import pickle
@@ -15,12 +15,14 @@ from torch.utils.data._utils.worker import WorkerInfo
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lightning_preempt._patches import Patches
-from lightning_preempt._state.generators import Generators, GeneratorStates
+from lightning_preempt._state.attributes.kinds import WORKER_BOUNDS
+from lightning_preempt._state.attributes.state import ObjectState, Search
+from lightning_preempt._state.generators import GeneratorStates
 
 
 @dataclass
 class WorkerBatch:
-    """A batch on its way from a worker, with that worker's generators as they were after making it."""
+    """A batch on its way from a worker, with that worker's state as it was after making it."""
 
     batch: Any
     worker: int
@@ -33,9 +35,12 @@ class WorkerBatch:
 class WorkerHooks:
     """Stands in for a loader's `worker_init_fn` and `collate_fn`."""
 
-    def __init__(self, loader: DataLoader[object], saved: Mapping[int, bytes]) -> None:
+    def __init__(
+        self, loader: DataLoader[object], name: str, search: Search, saved: Mapping[int, bytes], own_state: bool
+    ) -> None:
         self._init, self._collate, self._saved = loader.worker_init_fn, loader.collate_fn, saved
-        self._generators: Generators | None = None
+        self._name, self._own_state = name, own_state
+        self._exclude, self._ignored = search.exclude, search.baseline.ignored
 
     def start(self, worker: int) -> None:
         # A preemption often signals the whole process group, and the step in progress may need more batches.
@@ -43,16 +48,15 @@ class WorkerHooks:
         _mask_sigterm(blocked=False)
         if self._init:
             self._init(worker)
+        found = {"dataset": _worker_info().dataset, "collate_fn": self._collate}
+        roots = {f"{self._name}.{name}": thing for name, thing in found.items()}
+        self._state = ObjectState(Search(self._exclude, WORKER_BOUNDS, self._ignored), roots, found)
         if worker in self._saved:
             self._restore_once_fetcher_exists(pickle.loads(self._saved[worker]))
 
     def collate(self, samples: Any) -> WorkerBatch:
         batch = self._collate(samples)
-        self._generators = self._generators or self._find_generators()
-        return WorkerBatch(batch, _worker_info().id, pickle.dumps(self._generators.capture()))
-
-    def _find_generators(self) -> Generators:
-        return Generators(dataset=_worker_info().dataset, collate_fn=self._collate)
+        return WorkerBatch(batch, _worker_info().id, pickle.dumps(self._state.capture(is_momentary=True)))
 
     def _restore_once_fetcher_exists(self, state: GeneratorStates) -> None:
         """Making the fetcher calls `iter(dataset)`, whose draws are already in the saved state."""
@@ -61,7 +65,7 @@ class WorkerHooks:
         def create_then_restore(create_fetcher: Callable[..., object], *args: object) -> object:
             once.close()
             fetcher = create_fetcher(*args)
-            self._find_generators().restore(state)
+            (self._state.restore_generators if self._own_state else self._state.restore)(state)
             return fetcher
 
         once.wrap(_DatasetKind, "create_fetcher", create_then_restore)

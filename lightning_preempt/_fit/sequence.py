@@ -1,0 +1,139 @@
+"""One job holds a sequence of trainings, and a rerun of the script meets them in the same order."""
+
+import atexit
+import inspect
+import json
+import math
+import os
+import tempfile
+import weakref
+from collections.abc import Iterator
+from contextlib import suppress
+from pathlib import Path
+from typing import TypedDict
+
+from lightning_preempt._fit.identity import TrainingIdentity, describe_weights
+from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._lightning.launchers import is_child_of_script
+from lightning_preempt._lightning.snapshot import TrainerState
+from lightning_preempt._settings import Settings, own_origins
+from lightning_preempt._state.attributes.kinds import Kind, kind_of
+from lightning_preempt._state.description import describe_values, is_close
+from lightning_preempt._state.digest import digest
+
+
+class _Earlier(TypedDict):
+    """The last training that this script ran in one job."""
+
+    number: int
+    identity: int
+    settings: int
+    parameters: dict[str, str]
+    starting_weights: list[float]
+    final_weights: list[float] | None  # Once it has ended.
+    limits: list[float]
+    is_finished: bool
+    is_interrupted: bool  # By Ctrl+C, as in a notebook, where the cell that seeds may not be run again.
+
+
+_earlier: dict[str, _Earlier] = {}  # By the job's URL.
+_models: "weakref.WeakValueDictionary[str, object]" = weakref.WeakValueDictionary()
+
+
+class Training:
+    """Decides which of the job's trainings a fit is. Rank 0 alone remembers."""
+
+    def __init__(self, state: TrainerState, settings: Settings, ranks: Ranks, identity: TrainingIdentity) -> None:
+        self._trainer, self._url, self._is_first_rank = state.trainer, settings.job_url, ranks.rank == 0
+        # Under `ddp_spawn` the ranks are new for each fit, so what they learn goes through a file.
+        self._file = _file_of(settings.origin) if is_child_of_script(state.trainer) else None
+        record, limits = identity.record, (state.trainer.max_epochs, state.trainer.max_steps)
+        seed = record["seed"] if record["is_seeded"] else None
+        self._now: _Earlier = {
+            "number": 1,
+            "identity": digest([sorted(record["hyperparameters"].items()), seed, state.data.describe_source()]),
+            "settings": digest(list(_plain_settings(state))),
+            "parameters": record["parameters"],
+            "starting_weights": record["starting_weights"],
+            "final_weights": None,
+            "limits": [math.inf if limit in (None, -1) else limit for limit in (*limits, state.max_seconds())],
+            "is_finished": False,
+            "is_interrupted": False,
+        }
+        self._now, self.goes_on_from = ranks.on_first(
+            lambda: self._follow(self._read().get(self._url), record["is_seeded"])
+        )
+        self.number = self._now["number"]
+        record["parameters"], record["starting_weights"] = self._now["parameters"], self._now["starting_weights"]
+
+    def note_start(self) -> None:
+        """A fit that fails before this, as one that is refused does, takes no place in the sequence."""
+        self.goes_on_from = None
+        self._write()
+
+    def note_failure(self, exception: BaseException) -> None:
+        self._now["is_interrupted"] = isinstance(exception, KeyboardInterrupt)
+        self._write()
+
+    def note_finished(self) -> None:
+        self._now["number"], self._now["is_finished"] = self.goes_on_from or self.number, True
+        self._now["final_weights"] = describe_weights(self._trainer.lightning_module)
+        self._write()
+
+    def _follow(self, earlier: _Earlier | None, is_seeded: bool) -> tuple[_Earlier, int | None]:
+        now = self._now
+        if earlier is None:
+            return now, None
+        has_its_weights = earlier["final_weights"] and is_close(earlier["final_weights"], now["starting_weights"])
+        is_its_model = has_its_weights or _models.get(self._url) is self._trainer.lightning_module
+        begins_alike = (
+            not is_seeded or earlier["is_interrupted"] or is_close(earlier["starting_weights"], now["starting_weights"])
+        )
+        is_built_alike = (earlier["settings"], earlier["parameters"]) == (
+            now["settings"],
+            now["parameters"],
+        ) and begins_alike
+        is_same = earlier["identity"] == now["identity"] and (is_its_model or is_built_alike)
+        if is_same and not earlier["is_finished"]:
+            return {**earlier, "limits": now["limits"], "is_interrupted": False}, None
+        limits = list(zip(earlier["limits"], now["limits"], strict=True))
+        has_higher_limit = any(new > old for old, new in limits) and all(new >= old for old, new in limits)
+        # It gets a number of its own, so that a rerun finds the shorter training as it finished.
+        goes_on = is_same and has_higher_limit and not is_its_model
+        return {**now, "number": earlier["number"] + 1}, earlier["number"] if goes_on else None
+
+    def _read(self) -> dict[str, _Earlier]:
+        with suppress(FileNotFoundError):
+            if self._file:
+                _earlier.update(json.loads(self._file.read_text()))
+        return _earlier
+
+    def _write(self) -> None:
+        if self._is_first_rank:
+            self._read()[self._url], _models[self._url] = self._now, self._trainer.lightning_module
+            if self._file:
+                self._file.write_text(json.dumps(_earlier))
+
+
+def _plain_settings(state: TrainerState) -> Iterator[tuple[str, str]]:
+    """The optimizers and the data are not made yet. These are the numbers and texts that they will be made from."""
+    module = state.trainer.lightning_module
+    namespaces = [vars(each) for each in (*module.modules(), state.trainer.datamodule) if each is not None]
+    with suppress(TypeError, ValueError):
+        closure = inspect.getclosurevars(module.configure_optimizers)
+        namespaces += [dict(closure.nonlocals), dict(closure.globals)]
+    for namespace in namespaces:
+        for name, value in namespace.items():
+            if name[0] != "_" and name != "training" and (kind_of(value) is Kind.ATOM or type(value) is dict):
+                yield from describe_values(value, name) if not isinstance(value, dict) or len(value) < 64 else ()
+
+
+def _file_of(origin: str) -> Path:
+    return Path(tempfile.gettempdir(), f"lightning-preempt-{origin}.json")
+
+
+@atexit.register
+def _remove_files() -> None:
+    for origin in own_origins():
+        with suppress(OSError):
+            os.remove(_file_of(origin))

@@ -1,0 +1,96 @@
+"""The script's own objects: where the search for state begins, and which of them have hooks of their own."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from lightning_preempt._bases import Trainer
+from lightning_preempt._io.objects import ScriptClasses
+from lightning_preempt._lightning.private_api import import_from
+from lightning_preempt._state.attributes.state import ObjectState, Search
+from lightning_preempt._state.weights import live_weights
+
+_NOT_THE_SCRIPTS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_preempt", "torch", "torchmetrics")
+_MODULE_MACHINERY = frozenset(
+    [
+        "_current_fx_name",
+        "_device",
+        "_dtype",
+        "_hparams_initial",
+        "_metric_attributes",
+        "_param_requires_grad_state",
+        "_trainer",
+    ]
+)
+# These report, or follow the clock or the disk, and are left as their own hooks leave them.
+_LEFT_ALONE = ("Timer", "ProgressBar", "Checkpoint", "ThroughputMonitor", "LearningRateMonitor", "ModelSummary")
+
+
+class Script:
+    """One fit's module, datamodule, callbacks and optimizers."""
+
+    def __init__(self, trainer: Trainer, exclude: tuple[str, ...]) -> None:
+        self._trainer = trainer
+        self.search = Search(
+            exclude,
+            ignored=_MODULE_MACHINERY,
+            weights=lambda: live_weights(trainer.lightning_module).values(),
+            device=trainer.strategy.root_device,
+        )
+
+    def state(
+        self,
+        loaders: Mapping[str, object] | None = None,
+        streams: Mapping[str, bool] | None = None,
+        *,
+        with_lightnings: bool = False,
+    ) -> ObjectState:
+        """Those of Lightning's own callbacks that have a state_dict count only `with_lightnings`."""
+        trainer, roots = self._trainer, self.roots(with_lightnings=with_lightnings)
+        self.search.elsewhere = {*map(id, roots.values()), *map(id, trainer.callbacks)}
+        format_1 = {
+            "loaders": list((loaders or {}).values()),
+            "module": roots["module"],
+            "datamodule": trainer.datamodule,
+        }
+        return ObjectState(self.search, {**(loaders or {}), **roots}, format_1, streams)
+
+    def roots(self, *, with_lightnings: bool = False) -> dict[str, object]:
+        trainer, counts = self._trainer, Counter[str]()
+        roots: dict[str, object] = {
+            "module": trainer.lightning_module,
+            "datamodule": trainer.datamodule,
+            "trainer": trainer,
+        }
+        left_alone = tuple(getattr(import_from(trainer, "callbacks"), name) for name in _LEFT_ALONE)
+        for callback in trainer.callbacks:
+            counts[name := type(callback).__name__] += 1
+            if not isinstance(callback, left_alone) and (with_lightnings or not _saves_itself(type(callback))):
+                roots[f"callbacks.{name}" + f".{counts[name]}" * (counts[name] > 1)] = callback
+        return {**roots, **{f"optimizers.{index}": each for index, each in enumerate(trainer.optimizers)}}
+
+    def classes(self) -> ScriptClasses:
+        return self.search.classes(self.roots())
+
+    def has_hook(self, *names: str, with_lightnings: bool = False) -> bool:
+        """Whether the script defines one of these methods, on a submodule, a callback or the like."""
+        trainer = self._trainer
+        things = [*trainer.lightning_module.modules(), trainer.datamodule, *trainer.callbacks, *trainer.optimizers]
+        bases = {base for cls in set(map(type, things)) for base in cls.__mro__}
+        namespaces = [
+            *(vars(base) for base in bases if _is_scripts(base) or (with_lightnings and _is_lightnings_callback(base))),
+            *(vars(each) for each in (trainer.lightning_module, *trainer.callbacks)),
+        ]
+        return any(name in namespace for namespace in namespaces for name in names)
+
+
+def _is_scripts(cls: type) -> bool:
+    return cls.__module__.partition(".")[0] not in _NOT_THE_SCRIPTS
+
+
+def _saves_itself(callback: type) -> bool:
+    is_stateful = any("state_dict" in vars(base) for base in callback.__mro__ if _is_lightnings_callback(base))
+    return is_stateful and not _is_scripts(callback)
+
+
+def _is_lightnings_callback(cls: type) -> bool:
+    return ".callbacks." in cls.__module__ and cls.__name__ != "Callback"

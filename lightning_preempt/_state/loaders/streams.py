@@ -1,0 +1,234 @@
+"""The two ways back to a position within a stream: by its own state, and by reading it again."""
+
+import copy
+import sys
+import time
+from collections import deque
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, nullcontext
+from typing import cast
+
+import torch
+from torch.utils.data import DataLoader, IterableDataset
+
+from lightning_preempt._log import log
+from lightning_preempt._patches import Patches
+from lightning_preempt._state.attributes.changes import Place
+from lightning_preempt._state.attributes.kinds import Key
+from lightning_preempt._state.attributes.state import Search
+from lightning_preempt._state.digest import digest
+from lightning_preempt._state.generators import GeneratorStates
+from lightning_preempt._state.loaders.positions import (
+    IdleLoader,
+    IndexedPosition,
+    LoaderPosition,
+    RecentBatch,
+    SavedPosition,
+)
+from lightning_preempt._state.loaders.tracker import WorkerStates
+
+_PROGRESS_SECONDS = 10
+
+
+class ReplayedPosition(LoaderPosition):
+    """Any iterable. It is read again from the start of the pass, and the batches are dropped."""
+
+    method = "replayed"
+
+    def __init__(self, loader: object, name: str, search: Search, patches: Patches) -> None:
+        super().__init__(loader, name, search, patches)
+        # One from each worker.
+        self._recent = deque[tuple[Callable[[], SavedPosition | None], GeneratorStates, int]](
+            maxlen=self._num_workers or 1
+        )
+
+    def __next__(self) -> object:
+        if self._iterator is None:
+            raise StopIteration
+        before, generators = self._here(), self.state.capture_generators()
+        batch = super().__next__()
+        self._recent.append((before, generators, digest(batch, sampled=True)))
+        if self._count == 1:
+            self._start.setdefault("first_batch", self._recent[-1][2])
+        return batch
+
+    def capture_lazily(self) -> Callable[[], SavedPosition]:
+        capture, recent = super().capture_lazily(), list(self._recent)
+
+        def spell_out() -> SavedPosition:
+            batches: list[RecentBatch] = [
+                {"before": None if index else before(), "generators": generators, "digest": value}
+                for index, (before, generators, value) in enumerate(recent)
+            ]
+            return {**capture(), "recent": batches}
+
+        return spell_out
+
+    def _here(self) -> Callable[[], SavedPosition | None]:
+        return lambda: None
+
+    def _begin(self) -> None:
+        self._recent.clear()
+        super()._begin()
+
+    def _workers_to_save(self) -> WorkerStates:
+        return self._workers_at_start
+
+    def _resume(self, position: SavedPosition) -> None:
+        self._reopen(position, paused=False)
+        why = "To avoid this, give the dataset state_dict and load_state_dict, and use torchdata's StatefulDataLoader."
+        if not self._count or self._replay(position, why, gives_up=False):
+            self.lost.clear()  # It made no difference.
+        else:
+            self.caveats.append("a stream did not give the same batches when it was read again, so it may be unseeded")
+
+    def _replay(self, position: SavedPosition, why: str, *, gives_up: bool) -> bool:
+        """From the start of the pass. Tells whether the first and the last batches are those of before."""
+        log.info(f"Replaying {position['count']} batches of a stream to reach the saved position. {why}")
+        is_same = self._read(0, 1, position)
+        after_first = torch.get_rng_state()
+        if is_same or not gives_up:
+            is_same &= self._read(1, position["count"], position)
+        if "recent" not in position and not after_first.equal(torch.get_rng_state()):
+            self.caveats.append(
+                "a stream draws from torch's global generator, as the model may, so if those draws decide its order "
+                "it needs a generator of its own"
+            )
+        return is_same
+
+    def _read(self, start: int, stop: int, position: SavedPosition) -> bool:
+        """Drops the batches from `start` to `stop`, and tells whether those that `position` knows are the same."""
+        recent = dict(enumerate(position.get("recent", ()), position["count"] - len(position.get("recent", ()))))
+        self._count, is_same, reported = start, True, time.monotonic()
+        for index in range(start, stop):
+            if index in recent:
+                self.state.restore_generators(recent[index]["generators"])
+            expected = recent[index]["digest"] if index in recent else None if index else self._start.get("first_batch")
+            try:
+                next(self)
+            except StopIteration:
+                self._count = stop
+                return False
+            is_same &= expected in (None, self._recent[-1][2])
+            if time.monotonic() - reported > _PROGRESS_SECONDS:
+                reported = time.monotonic()
+                log.info(f"Replayed {index + 1} of {stop} batches.")
+        return is_same
+
+
+class StatefulPosition(ReplayedPosition):
+    """A stream that can save its own position. If that loses samples, as a shuffle buffer's does, it is replayed."""
+
+    method = "stateful"
+    _has_ended = _may_be_spent = False
+    _leftovers: Sequence[tuple[Place, object]] = ()  # What a load has set that the interrupted job never did.
+    _loaded: SavedPosition | None = None  # Until the first batch after a load, when a lazy loader only starts.
+
+    def __next__(self) -> object:
+        try:
+            return super().__next__()
+        except StopIteration:
+            self._has_ended = True
+            raise
+
+    def capture_idle(self) -> SavedPosition:
+        return {**self.capture_lazily()(), "has_ended": True}
+
+    def restore_idle(self, saved: IdleLoader) -> None:
+        if saved:
+            self.resume_at(cast(SavedPosition, saved))
+            iter(self)
+
+    def _begin(self) -> None:
+        # A library may clear its "resuming" flag only as the pass ends, and Lightning stops short of that.
+        for place, value in self._leftovers if self._loaded is None else ():
+            if place.get() is value:
+                place.set(place.slot.initial.original(value))
+        self._has_ended, self._loaded, self._leftovers = False, None, ()
+        super()._begin()
+        self._start["first"] = self._here()()
+
+    def _here(self) -> Callable[[], SavedPosition]:
+        capture = LoaderPosition.capture_lazily(self)
+        return lambda: {**capture(), "start": {}, "changed": self._changed()}
+
+    def _changed(self) -> list[list[Key]]:
+        left_over = {place.key for place, value in self._leftovers if place.get() is value}
+        return [list(place.path) for place in self.state.changes() if place.key not in left_over]
+
+    def _workers_to_save(self) -> WorkerStates:
+        return LoaderPosition._workers_to_save(self)
+
+    def _details(self) -> SavedPosition:
+        # A lazy loader has not taken in what it was given, and asking it now may spoil that.
+        state = self._loaded["state"] if self._loaded else copy.deepcopy(self.loader.state_dict())
+        return {"state": state, "has_ended": self._has_ended}
+
+    def _resume(self, position: SavedPosition) -> None:
+        """A library's state is trusted only if it gives the last batches again, so it is loaded from before those."""
+        recent, first = position.get("recent"), self._start.get("first")
+        if recent and first and (before := recent[0]["before"]) and not position["has_ended"]:
+            self._load(before)
+            if self._read(before["count"], position["count"], position):
+                return
+            self._load(first)
+            self._restore_first()
+            why = "Its own state gave other batches than before, as a shuffle buffer's does."
+            if self._replay(position, why, gives_up=True):
+                return
+            self.caveats.append("a stream gives other batches than before, by its own state and when read again")
+            self._count = position["count"]
+        self._load(position)
+
+    def _load(self, position: SavedPosition) -> None:
+        self._iterator = None
+        self._recent.clear()
+        self.state.rewind(self._start["generators"])
+        known = {*(place.path for place in self.state.changes()), *map(tuple, position.get("changed", ()))}
+        self.loader.load_state_dict(copy.deepcopy(position["state"]))
+        changes = self.state.changes() if "changed" in position else ()
+        self._leftovers, self._may_be_spent = [(each, each.get()) for each in changes if each.path not in known], True
+        self.state.restore_generators(self._start["generators"])
+        self._loaded, self._has_ended = position, position["has_ended"]
+        with self._restoring(position, is_late=False):
+            iterator = iter(self.loader)
+        # Given the state of a pass that has ended, a loader begins the next, and the time for that has not come.
+        self._iterator = None if self._has_ended else iterator
+
+    def _restoring(self, position: SavedPosition, *, is_late: bool) -> AbstractContextManager[None]:
+        if not self.tracker:
+            return nullcontext()
+        return self.tracker.restoring(position["tap"], paused=self._has_ended, own_state=True, is_late=is_late)
+
+    def _next(self, iterator: Iterator[object]) -> object:
+        loaded, self._loaded = self._loaded, None
+        may_be_spent, self._may_be_spent = self._may_be_spent, False
+        if loaded and loaded["count"]:
+            with self._tracking(), self._restoring(loaded, is_late=True):
+                return next(iterator)
+        try:
+            return next(iterator)
+        except StopIteration:
+            if not may_be_spent:
+                raise
+        # Saved before its first batch, a lazy loader still described the end of the pass before.
+        self.state.restore_generators(self._start["generators"])
+        self._iterator = iter(self.loader)
+        self.state.restore_generators(self._start["generators_at_first"])
+        return next(self._iterator)
+
+
+def position_for(loader: object, name: str, search: Search, patches: Patches) -> LoaderPosition:
+    torchdata = sys.modules.get("torchdata.stateful_dataloader")
+    known = (DataLoader.__iter__, torchdata and torchdata.StatefulDataLoader.__iter__)
+    keeps_position = _is_stateful(loader)
+    if isinstance(loader, DataLoader) and type(loader).__iter__ in known:
+        # For a map-style dataset we do better than StatefulDataLoader, whose state lacks the workers' generators.
+        if not isinstance(loader.dataset, IterableDataset):
+            return IndexedPosition(loader, name, search, patches)
+        keeps_position &= _is_stateful(loader.dataset) or type(loader).__iter__ is DataLoader.__iter__
+    return (StatefulPosition if keeps_position else ReplayedPosition)(loader, name, search, patches)
+
+
+def _is_stateful(thing: object) -> bool:
+    return hasattr(thing, "state_dict") and hasattr(thing, "load_state_dict")
