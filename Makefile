@@ -6,7 +6,7 @@ QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/
 	tests/lightning/test_private_api.py tests/fit/test_controller.py tests/test_callback.py tests/test_fixtures.py \
 	tests/test_patches.py tests/test_structure.py
 
-.PHONY: demo test test-quick test-older-lightning test-clusters lint soak bench servers
+.PHONY: demo test test-quick test-older-lightning test-libraries test-clusters lint soak bench servers
 
 demo: .venv/installed
 	$(BIN)/lightning-preempt demo
@@ -21,6 +21,9 @@ test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%
 	set -e; for version in $(OLDER_LIGHTNING); do \
 		PYTHONPATH=$(CURDIR)/.tools/lightning-$$version $(BIN)/pytest -n 2 -m core; \
 	done
+
+test-libraries: .tools/libraries/installed
+	LIBRARIES=1 .tools/libraries/bin/pytest -n 2 tests/libraries $(ARGS)
 
 test-clusters: .venv/dev-installed .tools/ray
 	tests/clusters/run.sh
@@ -56,6 +59,12 @@ servers:
 # Lightning 2.4's progress bar fails on newer versions of Rich.
 .tools/lightning-%: | .venv/installed
 	$(BIN)/pip install --quiet --no-deps --target $@ lightning==$* pytorch-lightning==$* 'rich<14'
+
+.tools/libraries/installed: tests/libraries/requirements.txt
+	$(PYTHON) -m venv .tools/libraries
+	.tools/libraries/bin/pip install --quiet '$(TORCH)'
+	.tools/libraries/bin/pip install --quiet --no-deps --requirement $< --editable .
+	touch $@
 
 .tools/ray: | .venv/installed
 	$(BIN)/pip install --quiet --target $@ 'ray[tune]'

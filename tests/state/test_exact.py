@@ -179,6 +179,10 @@ HABITS = {
     "shuffle buffer in workers": Script(
         train=stream(habits.Buffered, StatefulDataLoader, **workers()), val=None, trainer={"max_epochs": 1}
     ),
+    "stream that fails on its own state": Script(
+        train=stream(habits.FailsOnItsOwnState, StatefulDataLoader), val=None, trainer={"max_epochs": 1}
+    ),
+    "one iterator for all epochs": Script(train=habits.Endless, val=None),
     "lazy stateful loader": Script(train=stream(habits.Rows, habits.LazyLoader)),
 }
 SCRIPTS = {**CORE, **LOOP, **DATA, **STATE, **RANKS, **HABITS}

@@ -2,10 +2,12 @@
 
 import collections
 import copy
+import itertools
 import os
 import random
 
 import lightning as L
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.data import DataLoader, IterableDataset, default_collate
@@ -223,6 +225,27 @@ class Buffered(IterableDataset):
 
     def load_state_dict(self, state):
         self.start = state["read"]
+
+
+class FailsOnItsOwnState(Buffered):
+    def __iter__(self):
+        if self.start and self.start < 24:
+            raise IndexError
+        return super().__iter__()
+
+
+class Endless:
+    """As in GluonTS, each epoch is the next slice of one generator."""
+
+    def __init__(self):
+        self.batches = self.generate(Samples().features)
+
+    def generate(self, features):
+        for start in itertools.cycle(range(11)):
+            yield features[start : start + 4] + np.random.rand()
+
+    def __iter__(self):
+        yield from itertools.islice(self.batches, 3)
 
 
 class Rows(IterableDataset):

@@ -202,7 +202,6 @@ class Baseline:
         self, bounds: Bounds, ignored: frozenset[str], weights: Callable[[], Collection[torch.Tensor]] = tuple
     ) -> None:
         self.bounds, self.ignored, self._weights = bounds, ignored, weights
-        self.is_cut_off = False
         self.met: list[object] | None = None  # If a list, it gets every value that the search meets.
         self._roots: dict[str, Mark] = {}
         self._objects = weakref.WeakValueDictionary[int, ObjectMark]()
@@ -263,10 +262,7 @@ class Baseline:
             return ArrayMark(value, is_copied, is_sampled=bounds.reads_large_arrays)
         if kind is Kind.OBJECT and (known := self.known(value := unwrapped(value))):
             return known
-        if kind is Kind.OPAQUE or depth > bounds.depth:
-            return Mark(value)
-        if self._values_left < 0:
-            self.is_cut_off = True
+        if kind is Kind.OPAQUE or depth > bounds.depth or self._values_left < 0:
             return Mark(value)
         if kind is Kind.OBJECT:
             mark = self._objects[id(value)] = ObjectMark(value)

@@ -7,6 +7,7 @@ import io
 import pathlib
 import random
 import re
+import threading
 import types
 from collections import deque
 from typing import Any, NamedTuple
@@ -151,11 +152,10 @@ def is_running_iterator(value: object) -> bool:
     return hasattr(type(value), "__next__") and not has_ended and not isinstance(value, io.IOBase)
 
 
-def is_spent(value: object) -> bool:
-    """A closed file or an iterator that has ended holds nothing that training could use."""
-    return (isinstance(value, io.IOBase) and value.closed) or (
-        isinstance(value, types.GeneratorType) and not value.gi_frame
-    )
+def holds_nothing(value: object) -> bool:
+    """Nothing that training could use, as with a closed file, an iterator that has ended, or a thread's own scratch."""
+    has_ended = isinstance(value, types.GeneratorType) and not value.gi_frame
+    return has_ended or (isinstance(value, io.IOBase) and value.closed) or isinstance(value, threading.local)
 
 
 def searched_attributes(thing: object, ignored: frozenset[str]) -> dict[Key, Any]:

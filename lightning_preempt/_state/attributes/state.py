@@ -18,8 +18,8 @@ from lightning_preempt._state.attributes.kinds import (
     Key,
     Kind,
     Path,
+    holds_nothing,
     is_running_iterator,
-    is_spent,
     kind_of,
     spelled,
 )
@@ -122,7 +122,7 @@ class ObjectState:
         lost = [_lost(place, "is an iterator") for place in self._kept(found.iterators)]
         encoded: list[tuple[Place, Node, float]] = []
         for place in sorted(self._kept(found.changed), key=lambda place: not place.is_structure):
-            if is_spent(place.get()):
+            if holds_nothing(place.get()):
                 continue
             try:
                 mark = place.slot.mark(self._search.after_start)
@@ -187,6 +187,11 @@ class ObjectState:
 
     def changes(self) -> list[Place]:
         return self._compare().changed
+
+    def iterators(self) -> list[object]:
+        found = self._compare()
+        held = [*self.roots.values(), *(place.get() for place in (*found.changed, *found.iterators))]
+        return [each for each in held if kind_of(each) is Kind.OPAQUE and is_running_iterator(each)]
 
     def hold(self, places: Sequence[Place], max_bytes: float | None = None) -> list[tuple[Place, Backup]]:
         limit = self._baseline.bounds.kept_bytes if max_bytes is None else max_bytes

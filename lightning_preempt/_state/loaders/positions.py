@@ -23,6 +23,14 @@ from lightning_preempt._state.part import Caveat
 LoaderShape = dict[str, str | int | None]  # By the words that a warning uses for each.
 
 
+class EarlierPasses(TypedDict):
+    """Of a stream that holds one iterator for all its passes, so that each begins where the last one stopped."""
+
+    generators: list[GeneratorStates]  # At the first pass's `iter`, and at its first `next`.
+    calls: list[int]  # To `next`, in each pass.
+    last_batch: int | None  # A digest.
+
+
 class PassStart(TypedDict, total=False):
     """How things stood when a pass over the loader began."""
 
@@ -32,6 +40,7 @@ class PassStart(TypedDict, total=False):
     datamodule: StateTree | None  # Only in format 1.
     first: "SavedPosition"  # Of a stream with its own state, before its first batch.
     first_batch: int  # A digest, of any stream.
+    earlier: EarlierPasses
     remainder: resharded_epoch.EpochRest  # Where the pass is the rest of an epoch after a resize.
 
 

@@ -5,7 +5,7 @@ import sys
 import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import cast
 
 import torch
@@ -19,6 +19,7 @@ from lightning_preempt._state.attributes.state import Search
 from lightning_preempt._state.digest import digest
 from lightning_preempt._state.generators import GeneratorStates
 from lightning_preempt._state.loaders.positions import (
+    EarlierPasses,
     IdleLoader,
     IndexedPosition,
     LoaderPosition,
@@ -41,12 +42,18 @@ class ReplayedPosition(LoaderPosition):
         self._recent = deque[tuple[Callable[[], SavedPosition | None], GeneratorStates, int]](
             maxlen=self._num_workers or 1
         )
+        self._held: list[object] = []  # The stream's own iterators, as the pass began.
+        self._has_ended = False
 
     def __next__(self) -> object:
         if self._iterator is None:
             raise StopIteration
         before, generators = self._here(), self.state.capture_generators()
-        batch = super().__next__()
+        try:
+            batch = super().__next__()
+        except StopIteration:
+            self._has_ended = True
+            raise
         self._recent.append((before, generators, digest(batch, sampled=True)))
         if self._count == 1:
             self._start.setdefault("first_batch", self._recent[-1][2])
@@ -64,18 +71,61 @@ class ReplayedPosition(LoaderPosition):
 
         return spell_out
 
+    def capture_idle(self) -> IdleLoader:
+        earlier = self._passes_so_far()
+        return SavedPosition(start={"earlier": earlier}) if earlier else super().capture_idle()
+
+    def restore_idle(self, saved: IdleLoader) -> None:
+        if saved and "start" in saved:
+            self._start = cast(SavedPosition, saved)["start"].copy()
+            self._replay_earlier_passes()
+        else:
+            super().restore_idle(saved)
+
     def _here(self) -> Callable[[], SavedPosition | None]:
         return lambda: None
 
     def _begin(self) -> None:
+        earlier, self._has_ended = self._passes_so_far(), False
         self._recent.clear()
         super()._begin()
+        self._held = self._own_iterators()
+        if earlier:
+            self._start["earlier"] = earlier
+
+    def _own_iterators(self) -> list[object]:
+        return [] if self._num_workers else self.state.iterators()  # Workers advance copies of them.
+
+    def _passes_so_far(self) -> EarlierPasses | None:
+        """`None` unless an iterator has outlived this pass."""
+        earlier = self._start.get("earlier")
+        if not self._count or not self._held or not {*map(id, self._held)} & {*map(id, self._own_iterators())}:
+            return None if self._count else earlier
+        first = earlier["generators"] if earlier else [self._start["generators"], self._start["generators_at_first"]]
+        calls = [*(earlier["calls"] if earlier else ()), self._count + self._has_ended]
+        return {"generators": first, "calls": calls, "last_batch": self._recent[-1][2] if self._recent else None}
+
+    def _replay_earlier_passes(self) -> None:
+        earlier, batch = self._start["earlier"], None
+        log.info(f"Replaying {sum(earlier['calls'])} batches of earlier epochs, since one iterator serves them all.")
+        self.state.rewind(earlier["generators"][0])
+        for number, calls in enumerate(earlier["calls"]):
+            iterator = iter(self.loader)
+            if not number:
+                self.state.restore_generators(earlier["generators"][1])
+            for _ in range(calls):
+                batch = next(iterator, batch)
+        if earlier["last_batch"] not in (None, digest(batch, sampled=True)):
+            self.caveats.append("a stream did not give the same batches when its earlier epochs were read again")
 
     def _workers_to_save(self) -> WorkerStates:
         return self._workers_at_start
 
     def _resume(self, position: SavedPosition) -> None:
+        if "earlier" in self._start:
+            self._replay_earlier_passes()
         self._reopen(position, paused=False)
+        self._held = self._own_iterators()
         why = "To avoid this, give the dataset state_dict and load_state_dict, and use torchdata's StatefulDataLoader."
         if not self._count or self._replay(position, why, gives_up=False):
             self.lost.clear()  # It made no difference.
@@ -120,16 +170,9 @@ class StatefulPosition(ReplayedPosition):
     """A stream that can save its own position. If that loses samples, as a shuffle buffer's does, it is replayed."""
 
     method = "stateful"
-    _has_ended = _may_be_spent = False
+    _may_be_spent = False
     _leftovers: Sequence[tuple[Place, object]] = ()  # What a load has set that the interrupted job never did.
     _loaded: SavedPosition | None = None  # Until the first batch after a load, when a lazy loader only starts.
-
-    def __next__(self) -> object:
-        try:
-            return super().__next__()
-        except StopIteration:
-            self._has_ended = True
-            raise
 
     def capture_idle(self) -> SavedPosition:
         return {**self.capture_lazily()(), "has_ended": True}
@@ -144,9 +187,12 @@ class StatefulPosition(ReplayedPosition):
         for place, value in self._leftovers if self._loaded is None else ():
             if place.get() is value:
                 place.set(place.slot.initial.original(value))
-        self._has_ended, self._loaded, self._leftovers = False, None, ()
+        self._loaded, self._leftovers = None, ()
         super()._begin()
         self._start["first"] = self._here()()
+
+    def _own_iterators(self) -> list[object]:
+        return []  # Its state says where they stand.
 
     def _here(self) -> Callable[[], SavedPosition]:
         capture = LoaderPosition.capture_lazily(self)
@@ -168,9 +214,10 @@ class StatefulPosition(ReplayedPosition):
         """A library's state is trusted only if it gives the last batches again, so it is loaded from before those."""
         recent, first = position.get("recent"), self._start.get("first")
         if recent and first and (before := recent[0]["before"]) and not position["has_ended"]:
-            self._load(before)
-            if self._read(before["count"], position["count"], position):
-                return
+            with suppress(Exception):  # A library may fail on a state of its own. Any other error comes again below.
+                self._load(before)
+                if self._read(before["count"], position["count"], position):
+                    return
             self._load(first)
             self._restore_first()
             why = "Its own state gave other batches than before, as a shuffle buffer's does."

@@ -16,6 +16,9 @@ os.environ.update(
     GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT="false",
     FETCH_RAW_TOKEN_EXPIRY="false",
     RAY_USAGE_STATS_ENABLED="0",
+    HF_HUB_OFFLINE="1",
+    HF_HUB_DISABLE_TELEMETRY="1",
+    LITDATA_DISABLE_VERSION_CHECK="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
 os.environ.setdefault("LIGHTNING_PREEMPT_NOTICES", "off")
