@@ -3,7 +3,8 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OLDER_LIGHTNING := 2.4.0 2.5.6
 QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/manager tests/platforms/test_job_ids.py \
-	tests/lightning/test_private_api.py tests/fit/test_controller.py tests/test_callback.py tests/test_fixtures.py \
+	tests/lightning/test_private_api.py tests/state/test_attributes.py \
+	tests/fit/test_controller.py tests/test_callback.py tests/test_fixtures.py \
 	tests/test_patches.py tests/test_structure.py
 
 .PHONY: demo test test-quick test-older-lightning test-libraries test-clusters lint soak bench servers

@@ -25,6 +25,7 @@ BENCHMARKS = {
     "kept-checkpoints": fits.kept_checkpoints,
     "ranks": fits.traffic_of_ranks,
     "fine-tuning": fits.fine_tuning,
+    "large-dataset": fits.large_dataset,
     "step": partial(fits.step_overhead, ranks=1, pause=0),
     "agreement": partial(fits.step_overhead, ranks=2, pause=0.05),
     "cadence": fits.default_cadence,

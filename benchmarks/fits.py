@@ -1,11 +1,14 @@
 """What the callback costs a real `Trainer.fit`."""
 
+import gc
+import itertools
 import statistics
 import tempfile
 import time
 from pathlib import Path
 
 import lightning as L
+import numpy as np
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
@@ -200,3 +203,45 @@ def sharded_memory(ranks=4):
         "state MiB": state,
         **{name: max(dict(run.events(r))[key] for r in range(ranks)) for name, (run, key) in peaks.items()},
     }
+
+
+class Corpus(torch.utils.data.Dataset):
+    """Holds `samples` records in a list and in a dict, and an array of `size` bytes. It counts what it gives."""
+
+    def __init__(self, samples, size):
+        self.records = [(number, "text") for number in range(samples)]
+        self.index = dict.fromkeys(range(samples), 0)
+        self.tokens, self.given = np.ones(size, np.uint8), 0
+
+    def __len__(self):
+        return 1000  # Else the sampler's own cost would hide ours.
+
+    def __getitem__(self, index):
+        self.given += 1
+        return index
+
+
+def large_dataset():
+    """What the search for changed attributes costs as the dataset grows. The module holds the dataset too."""
+
+    class Times(L.Callback):
+        def on_train_batch_start(self, *_):
+            starts.append(time.perf_counter())
+
+    def measure(corpus):
+        model, began = Stack(1, 4), time.perf_counter()
+        model.corpus, model.train_dataloader = corpus, lambda: torch.utils.data.DataLoader(corpus, shuffle=True)
+        starts.clear()
+        with tempfile.TemporaryDirectory() as root:
+            fit(model, Times(), PreemptCheckpoint(root, every_n_train_steps=1, keep_last=1), max_steps=20)
+            stored = sum(path.stat().st_size for path in Path(root).glob("*/_checkpoints/*/*"))
+        saves = [later - earlier for earlier, later in itertools.pairwise(starts)]
+        return 1000 * (starts[0] - began), 1000 * statistics.median(saves), stored / 1024
+
+    starts, results = [], {}
+    for name, size in {"1,000 samples, 1 kB": (1000, 1000), "10,000,000 samples, 10 GB": (10**7, 10**10)}.items():
+        corpus = Corpus(*size)
+        gc.collect()  # Or Python's first pass over the new records would count as ours.
+        medians = map(statistics.median, zip(*(measure(corpus) for _ in range(7)), strict=True))
+        results[name] = dict(zip(("start ms", "step with a save ms", "checkpoint KiB"), medians, strict=True))
+    return results

@@ -8,11 +8,12 @@ import torch
 from lightning.pytorch.loggers import CSVLogger
 
 from lightning_preempt import list_checkpoints, load_checkpoint
+from lightning_preempt._store.manifest import FORMAT_VERSION
 from tests.support.commands import ROOT
 from tests.support.sweep import CAVEAT
 from tests.support.training import JOB, Script, digest, loader
 
-FIXTURES = sorted((ROOT / "tests/fixtures").iterdir())
+FIXTURES = sorted((ROOT / "tests/fixtures").glob("format-*"))
 SCRIPT = Script(
     train=lambda: loader(32, num_workers=1), ranks=2, trainer=lambda: {"logger": CSVLogger("logs", version=0)}
 )
@@ -34,3 +35,15 @@ def test_stored_job_loads_and_resumes(fixture, tmp_path, monkeypatch):
     torch.testing.assert_close(
         [run[key][4]["loss_step"] for key in expected["losses"]], list(expected["losses"].values()), rtol=1e-3, atol=0
     )
+
+
+def test_job_that_finished_in_format_1_is_recognised_and_trains_no_more(tmp_path):
+    fixture = ROOT / "tests/fixtures/finished-format-1"
+    run = Script().launch(shutil.copytree(fixture, tmp_path / "store")).ok()
+    assert run["result"] == json.loads((fixture / "expected.json").read_text())["result"]
+    assert not [key for key, _ in run.events() if key.startswith("batch")]
+
+
+def test_every_format_version_has_a_fixture():
+    versions = [json.loads(next(each.rglob("manifest.json")).read_text())["manifest"]["format"] for each in FIXTURES]
+    assert versions == list(range(1, FORMAT_VERSION + 1))
