@@ -107,7 +107,7 @@ class PreemptCheckpoint(Callback):
         return self._settings.job_url
 
     def setup(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
-        """Finds the job, and checks that its store works."""
+        """Opens the job, and checks that its store works."""
         self._close(None)  # Lightning skips our `on_exception` if an earlier callback's raises.
         trainer = cast(Trainer, trainer)
         if stage != "fit":

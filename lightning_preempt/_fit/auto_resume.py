@@ -39,8 +39,9 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
     target = LoadTarget(loop.state.strategy.templates(), classes := loop.state.script.classes())
     checkpoint = manager.load_latest(training.number, target, training.goes_on_from)
     summary = checkpoint.manifest.summary if checkpoint else {}
-    if checkpoint:
+    if checkpoint and manager.search.name:
         identity.check_model(checkpoint)
+        training.note_checkpoint(manager.search.name)
 
     # 3. The restore: the run's local files, and then the state. Without a checkpoint, `ckpt_path` is the start.
     artifacts = ArtifactRestorer(trainer, settings, manager.job, fit.patches)

@@ -101,21 +101,24 @@ class TrainingIdentity:
     def other_changes(self) -> list[str]:
         """In the optimizers' settings, the data, and the seed and starting weights of a script that seeds itself."""
         stored, now = self.stored, self.record
-        if not stored or stored.get("ranks") != now["ranks"]:
-            return []  # Scripts scale their rate, and shard their data, by the number of ranks.
+        if not stored or "ranks" not in stored:
+            return []
+        seeded = stored["is_seeded"] and now["is_seeded"]
+        other_seed = [f"the seed was {stored['seed']} and is {now['seed']}"] * (
+            seeded and stored["seed"] != now["seed"]
+        )
+        if stored["ranks"] != now["ranks"]:
+            return other_seed  # Scripts scale their rate, and shard their data and weights, by the number of ranks.
         # What a load hook has set, `configure_optimizers` may have read.
         loaded = {str(place.get()) for place in self._state.script.state().changes() if type(place.get()) is float}
         settings = {name: text for name, text in now["optimizers"].items() if text not in loaded}
         changes = differences(stored["optimizers"], settings, in_both=True)
         data = self._state.data.description
-        seeded = stored["is_seeded"] and now["is_seeded"]
         lengths = {name: text for name, text in data.items() if name.startswith("the length")}
         changes += differences(self._stored_data, data if seeded else lengths, in_both=True)
-        if seeded and stored["seed"] != now["seed"]:
-            changes.insert(0, f"the seed was {stored['seed']} and is {now['seed']}")
-        elif seeded and not is_close(stored["starting_weights"], now["starting_weights"]):
+        if seeded and not other_seed and not is_close(stored["starting_weights"], now["starting_weights"]):
             changes.append("the model began with other weights")
-        return changes
+        return other_seed + changes
 
     def refusal(self, changes: list[str]) -> IncompatibleCheckpointError:
         return IncompatibleCheckpointError(

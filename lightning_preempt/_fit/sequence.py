@@ -20,12 +20,16 @@ from lightning_preempt._settings import Settings, own_origins
 from lightning_preempt._state.attributes.kinds import Kind, kind_of
 from lightning_preempt._state.description import describe_values, is_close
 from lightning_preempt._state.digest import digest
+from lightning_preempt._store.names import CheckpointName
+
+_TRAINER_SETTINGS = ("gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "precision")
 
 
 class _Earlier(TypedDict):
     """The last training that this script ran in one job."""
 
     number: int
+    stored_as: int  # The number of its checkpoints, which is an earlier one's if it had nothing to add to those.
     identity: int
     settings: int
     parameters: dict[str, str]
@@ -51,6 +55,7 @@ class Training:
         seed = record["seed"] if record["is_seeded"] else None
         self._now: _Earlier = {
             "number": 1,
+            "stored_as": 1,
             "identity": digest([sorted(record["hyperparameters"].items()), seed, state.data.describe_source()]),
             "settings": digest(list(_plain_settings(state))),
             "parameters": record["parameters"],
@@ -66,9 +71,12 @@ class Training:
         self.number = self._now["number"]
         record["parameters"], record["starting_weights"] = self._now["parameters"], self._now["starting_weights"]
 
+    def note_checkpoint(self, name: CheckpointName) -> None:
+        self._now["stored_as"] = name.fit
+
     def note_start(self) -> None:
         """A fit that fails before this, as one that is refused does, takes no place in the sequence."""
-        self.goes_on_from = None
+        self._now["stored_as"] = self.number
         self._write()
 
     def note_failure(self, exception: BaseException) -> None:
@@ -76,7 +84,7 @@ class Training:
         self._write()
 
     def note_finished(self) -> None:
-        self._now["number"], self._now["is_finished"] = self.goes_on_from or self.number, True
+        self._now["is_finished"] = True
         self._now["final_weights"] = describe_weights(self._trainer.lightning_module)
         self._write()
 
@@ -100,7 +108,8 @@ class Training:
         has_higher_limit = any(new > old for old, new in limits) and all(new >= old for old, new in limits)
         # It gets a number of its own, so that a rerun finds the shorter training as it finished.
         goes_on = is_same and has_higher_limit and not is_its_model
-        return {**now, "number": earlier["number"] + 1}, earlier["number"] if goes_on else None
+        number = earlier["number"] + 1
+        return {**now, "number": number, "stored_as": number}, earlier["stored_as"] if goes_on else None
 
     def _read(self) -> dict[str, _Earlier]:
         with suppress(FileNotFoundError):
@@ -117,8 +126,9 @@ class Training:
 
 def _plain_settings(state: TrainerState) -> Iterator[tuple[str, str]]:
     """The optimizers and the data are not made yet. These are the numbers and texts that they will be made from."""
-    module = state.trainer.lightning_module
-    namespaces = [vars(each) for each in (*module.modules(), state.trainer.datamodule) if each is not None]
+    trainer, module = state.trainer, state.trainer.lightning_module
+    namespaces = [vars(each) for each in (*module.modules(), trainer.datamodule) if each is not None]
+    namespaces.append({name: getattr(trainer, name) for name in _TRAINER_SETTINGS})
     with suppress(TypeError, ValueError):
         closure = inspect.getclosurevars(module.configure_optimizers)
         namespaces += [dict(closure.nonlocals), dict(closure.globals)]

@@ -102,6 +102,27 @@ def test_fresh_model_with_only_a_higher_limit_goes_on(tmp_path):
     assert (beginnings(again), results(again)) == ([], expected)
 
 
+def test_training_after_one_that_went_on_keeps_its_place(tmp_path):
+    def program(fit):
+        for width, epochs in [(8, 1), (8, 2), (9, 2)]:
+            L.seed_everything(3)
+            fit(Model(width), max_epochs=epochs)
+
+    launch(program, tmp_path, (3, 3)).killed()
+    run = launch(program, tmp_path).ok()
+    assert (beginnings(run), results(run)) == ([(3, 2)], results(launch(program).ok()))
+
+
+def test_higher_limit_with_other_trainer_settings_is_the_next_training(tmp_path):
+    def program(fit):
+        for epochs, clip in [(1, 0.1), (2, 1.0)]:
+            L.seed_everything(3)
+            fit(Model(), max_epochs=epochs, gradient_clip_val=clip)
+
+    run = launch(program, tmp_path).ok()
+    assert (beginnings(run), results(run)) == ([(1, 0), (2, 0)], results(launch(program).ok()))
+
+
 def test_changed_earlier_training_is_a_warning_once_there_is_a_later_one(tmp_path):
     launch(lambda fit: [fit(optimized(lr=0.01)()), fit(Model())], tmp_path, (2, 3)).killed()
     run = launch(lambda fit: [fit(optimized(lr=0.1)()), fit(Model())], tmp_path).ok()

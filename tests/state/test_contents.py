@@ -17,9 +17,10 @@ import torch
 from lightning.pytorch.callbacks import RichProgressBar, TQDMProgressBar
 from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
+from torchdata.stateful_dataloader import StatefulDataLoader
 
 from lightning_preempt import PreemptCheckpoint, load_checkpoint
-from tests.support import kinds
+from tests.support import habits, kinds
 from tests.support.processes import note
 from tests.support.sweep import CAVEAT, assert_continues, assert_exact_everywhere
 from tests.support.training import JOB, At, Model, Samples, Script, kill_at, loader, steps
@@ -332,6 +333,26 @@ def test_other_number_of_workers_keeps_the_order(tmp_path):
         [seen[1] for key, seen in each.events() if key.startswith("batch 0")] for each in (run, script.launch().ok())
     ]
     assert batches[0] == batches[1][2:]
+
+
+@pytest.mark.parametrize("has_finished", [False, True])
+def test_stateful_stream_with_another_number_of_workers_goes_on(tmp_path, has_finished):
+    def script(workers, epochs):
+        data = lambda: StatefulDataLoader(kinds.ResumableStream(), 4, num_workers=workers)  # noqa: E731
+        return Script(train=data, val=None, trainer={"max_epochs": epochs})
+
+    script(2, 1).launch(tmp_path).ok() if has_finished else script(2, 2).launch(tmp_path, kill_at(3)).killed()
+    run = script(1, 2).launch(tmp_path).ok()
+    assert (run["start"], run["result"][0]) == (4 if has_finished else 2, 8)
+    assert has_finished or "num_workers has changed" in run.output
+
+
+def test_earlier_epochs_are_not_replayed_for_an_iterator_that_each_makes_anew(tmp_path):
+    script = Script(train=habits.RemakesItsIterator, val=None)
+    script.launch(tmp_path, kill_at(8)).killed()
+    run = script.launch(tmp_path).ok()
+    assert (run["start"], run["result"]) == (7, script.result())
+    assert "earlier epochs" not in run.output
 
 
 def test_changed_dataset_is_never_misread(tmp_path):

@@ -183,6 +183,7 @@ HABITS = {
         train=stream(habits.FailsOnItsOwnState, StatefulDataLoader), val=None, trainer={"max_epochs": 1}
     ),
     "one iterator for all epochs": Script(train=habits.Endless, val=None),
+    "one iterator made at first use": Script(train=lambda: habits.Endless(lazily=True), val=None),
     "lazy stateful loader": Script(train=stream(habits.Rows, habits.LazyLoader)),
 }
 SCRIPTS = {**CORE, **LOOP, **DATA, **STATE, **RANKS, **HABITS}

@@ -237,15 +237,22 @@ class FailsOnItsOwnState(Buffered):
 class Endless:
     """As in GluonTS, each epoch is the next slice of one generator."""
 
-    def __init__(self):
-        self.batches = self.generate(Samples().features)
+    def __init__(self, lazily=False):
+        self.batches = None if lazily else self.generate(Samples().features)
 
     def generate(self, features):
         for start in itertools.cycle(range(11)):
             yield features[start : start + 4] + np.random.rand()
 
     def __iter__(self):
+        self.batches = self.batches or self.generate(Samples().features)
         yield from itertools.islice(self.batches, 3)
+
+
+class RemakesItsIterator(Endless):
+    def __iter__(self):
+        self.batches = None
+        return super().__iter__()
 
 
 class Rows(IterableDataset):

@@ -42,8 +42,8 @@ class ReplayedPosition(LoaderPosition):
         self._recent = deque[tuple[Callable[[], SavedPosition | None], GeneratorStates, int]](
             maxlen=self._num_workers or 1
         )
-        self._held: list[object] = []  # The stream's own iterators, as the pass began.
-        self._has_ended = False
+        self._held: list[object] = []  # The stream's own iterators, from before this pass.
+        self._has_ended = self._remakes_iterators = False
 
     def __next__(self) -> object:
         if self._iterator is None:
@@ -57,6 +57,10 @@ class ReplayedPosition(LoaderPosition):
         self._recent.append((before, generators, digest(batch, sampled=True)))
         if self._count == 1:
             self._start.setdefault("first_batch", self._recent[-1][2])
+            held, self._held = self._held, []
+            self._remakes_iterators = bool(held) and {*map(id, held)}.isdisjoint(map(id, self._own_iterators()))
+            if self._remakes_iterators:
+                self._start.pop("earlier", None)
         return batch
 
     def capture_lazily(self) -> Callable[[], SavedPosition]:
@@ -86,10 +90,9 @@ class ReplayedPosition(LoaderPosition):
         return lambda: None
 
     def _begin(self) -> None:
-        earlier, self._has_ended = self._passes_so_far(), False
+        earlier, self._held, self._has_ended = self._passes_so_far(), self._own_iterators(), False
         self._recent.clear()
         super()._begin()
-        self._held = self._own_iterators()
         if earlier:
             self._start["earlier"] = earlier
 
@@ -97,9 +100,9 @@ class ReplayedPosition(LoaderPosition):
         return [] if self._num_workers else self.state.iterators()  # Workers advance copies of them.
 
     def _passes_so_far(self) -> EarlierPasses | None:
-        """`None` unless an iterator has outlived this pass."""
+        """`None` unless an iterator may outlive this pass."""
         earlier = self._start.get("earlier")
-        if not self._count or not self._held or not {*map(id, self._held)} & {*map(id, self._own_iterators())}:
+        if not self._count or self._remakes_iterators or not self._own_iterators():
             return None if self._count else earlier
         first = earlier["generators"] if earlier else [self._start["generators"], self._start["generators_at_first"]]
         calls = [*(earlier["calls"] if earlier else ()), self._count + self._has_ended]
@@ -125,9 +128,10 @@ class ReplayedPosition(LoaderPosition):
         if "earlier" in self._start:
             self._replay_earlier_passes()
         self._reopen(position, paused=False)
-        self._held = self._own_iterators()
         why = "To avoid this, give the dataset state_dict and load_state_dict, and use torchdata's StatefulDataLoader."
-        if not self._count or self._replay(position, why, gives_up=False):
+        if not self._count:
+            return
+        if self._replay(position, why, gives_up=False):
             self.lost.clear()  # It made no difference.
         else:
             self.caveats.append("a stream did not give the same batches when it was read again, so it may be unseeded")
@@ -178,8 +182,8 @@ class StatefulPosition(ReplayedPosition):
         return {**self.capture_lazily()(), "has_ended": True}
 
     def restore_idle(self, saved: IdleLoader) -> None:
-        if saved:
-            self.resume_at(cast(SavedPosition, saved))
+        if saved and (position := cast(SavedPosition, saved))["workers"] == self._num_workers:
+            self.resume_at(position)
             iter(self)
 
     def _begin(self) -> None:
@@ -212,6 +216,9 @@ class StatefulPosition(ReplayedPosition):
 
     def _resume(self, position: SavedPosition) -> None:
         """A library's state is trusted only if it gives the last batches again, so it is loaded from before those."""
+        if position["workers"] != self._num_workers:  # Its state is that of each worker.
+            super()._resume(position)
+            return
         recent, first = position.get("recent"), self._start.get("first")
         if recent and first and (before := recent[0]["before"]) and not position["has_ended"]:
             with suppress(Exception):  # A library may fail on a state of its own. Any other error comes again below.
