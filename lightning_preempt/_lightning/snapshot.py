@@ -16,6 +16,7 @@ from lightning_preempt._lightning.optimizers import Optimizers, SavedOptimizers
 from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.side_effects import without_side_effects
 from lightning_preempt._lightning.strategies import StrategyAdapter
+from lightning_preempt._lightning.trainer_settings import TrainerSettings
 from lightning_preempt._patches import Patches
 from lightning_preempt._state import weights
 from lightning_preempt._state.ddp import DdpState
@@ -77,7 +78,9 @@ class TrainerState:
     def __init__(self, trainer: Trainer, strategy: StrategyAdapter, exclude: tuple[str, ...], patches: Patches) -> None:
         self.trainer, self.strategy, self.script = trainer, strategy, Script(trainer, exclude)
         self.data, self.optimizers = DataState(trainer, self.script, patches), Optimizers(trainer, self.script, patches)
+        self._settings = TrainerSettings(trainer)
         self._parts: dict[str, StatePart[Any]] = {
+            "trainer": self._settings,
             "ddp": DdpState(lambda: trainer.strategy.model, trainer.world_size),
             "model": ModuleState(trainer.lightning_module, self._has_gradients),
         }
@@ -158,6 +161,7 @@ class TrainerState:
         before = {place.path for place in objects.changes()}
         with self.optimizers.watching_start(earlier):
             yield
+        self._settings.note_start()
         self.script.search.after_start, objects = True, self.data.objects()
         objects.accept([place for place in objects.changes() if place.path not in before and not place.slot.is_sticky])
 

@@ -191,6 +191,11 @@ def test_what_cannot_be_kept_is_named_and_its_flags_stay_behind(change, reason):
     assert (restored.is_ready, outcome.lost) == (False, [reason])
 
 
+def test_function_that_training_swapped_for_another_is_named():
+    _, _, outcome = resume(lambda: Thing(x=torch.tanh), assigning(torch.relu))
+    assert outcome.lost == ["thing.x is a builtin_function_or_method"]
+
+
 def test_iterator_is_named_though_no_change_can_be_seen():
     _, restored, outcome = resume(
         lambda: Thing(batches=iter(range(9)), n=0), lambda thing: setattr(thing, "n", next(thing.batches) + 1)

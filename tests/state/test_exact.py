@@ -157,6 +157,8 @@ RANKS = {
 }
 HABITS = {
     "unsaved attributes": Script(habits.Unsaved),
+    "Trainer's setting changed by a hook": Script(habits.ClipsLater, val=None),
+    "replay buffer shared with a stream": Script(habits.Agent, lambda: None, None),
     "optimizers set up again": Script(habits.Staged),
     "optimizer swapped by hand": Script(habits.SwapsOptimizer),
     "layers added and replaced": Script(habits.Grows),

@@ -42,6 +42,35 @@ class Unsaved(Model):
         return self.loss(random.choice(self.memory)) * self.steps / self.head.temperature + pull
 
 
+class ClipsLater(Model):
+    def on_train_epoch_end(self):
+        if self.current_epoch == 0:
+            self.trainer.gradient_clip_val = 0.01
+
+
+class Experience(IterableDataset):
+    def __init__(self, memory):
+        self.memory = memory
+
+    def __iter__(self):
+        yield from random.sample(self.memory, 12)
+
+
+class Agent(Model):
+    """As in reinforcement learning, each step adds to the buffer that the stream draws from."""
+
+    def __init__(self):
+        super().__init__()
+        self.memory = collections.deque(Samples().features, maxlen=20)
+
+    def train_dataloader(self):
+        return DataLoader(Experience(self.memory), 4)
+
+    def training_step(self, batch, batch_idx):
+        self.memory.append(torch.randn(5))
+        return self.loss(batch)
+
+
 class Staged(Model):
     """Sets its optimizers up again, at an epoch's start and in mid-epoch."""
 

@@ -93,8 +93,8 @@ class ObjectState:
     """The global generators of the CPU, and what has changed in the objects below `roots`.
 
     `streams` names the roots that are rebuilt on the way back to their position, and says whether each has a state of
-    its own. Below those only generators count, and plain settings if it has none. `format_1_roots` are the names by
-    which format 1 knew its generators.
+    its own. Below those only generators count, and if it has none, plain settings and buffers too. `format_1_roots`
+    are the names by which format 1 knew its generators.
     """
 
     def __init__(
@@ -229,7 +229,9 @@ class ObjectState:
         if not self.is_of_stream(place):
             return False
         is_setting = len(place.path) == len(place.owner) + 1 and kind_of(place.get()) is Kind.ATOM
-        return self._streams[str(place.path[0])] or not is_setting
+        # Training may fill a container that the stream only reads, as with a replay buffer.
+        is_buffer = kind_of(place.get()) in (Kind.SEQUENCE, Kind.ARRAY) and place.slot.initial.is_same(place.get())
+        return self._streams[str(place.path[0])] or not (is_setting or is_buffer)
 
     def _kept(self, places: Sequence[Place]) -> list[Place]:
         return [
@@ -262,9 +264,9 @@ class ObjectState:
         self._baseline.forget_weights()
         incomplete: set[Path] = set()
         for lost in saved["lost"]:
-            if (place := place_at(lost["path"])) and lost["digest"] != digest(live := place.get(), sampled=True):
+            if (place := place_at(lost["path"])) and not _has_come_back(lost, place, saved["after_start"]):
                 # A loader's own iterators are made again as it goes back to its position.
-                is_remade = lost["digest"] is None and class_name(type(live)) == lost["cls"]
+                is_remade = lost["digest"] is None and class_name(type(place.get())) == lost["cls"]
                 if not is_remade:
                     incomplete.add(place.owner)
                 if not (is_remade and place.is_data):
@@ -294,6 +296,13 @@ def _lost(place: Place, reason: str) -> LostValue:
     value = place.get()
     content = None if kind_of(value) is Kind.OPAQUE and is_running_iterator(value) else digest(value, sampled=True)
     return {"path": list(place.path), "reason": reason, "cls": class_name(type(value)), "digest": content}
+
+
+def _has_come_back(lost: LostValue, place: Place, after_start: bool) -> bool:
+    """A digest cannot tell two functions or files apart, so such a value must at least have been made anew."""
+    live = place.get()
+    is_the_first = kind_of(live) is Kind.OPAQUE and place.slot.mark(after_start).matches(live)
+    return not is_the_first and lost["digest"] == digest(live, sampled=True)
 
 
 def _over_the_bounds(encoded: Sequence[tuple[Place, Node, float]]) -> dict[Path, Place]:

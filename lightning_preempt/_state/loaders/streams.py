@@ -217,7 +217,7 @@ class StatefulPosition(ReplayedPosition):
     def _resume(self, position: SavedPosition) -> None:
         """A library's state is trusted only if it gives the last batches again, so it is loaded from before those."""
         if position["workers"] != self._num_workers:  # Its state is that of each worker.
-            super()._resume(position)
+            super()._resume({**position, "tap": None})
             return
         recent, first = position.get("recent"), self._start.get("first")
         if recent and first and (before := recent[0]["before"]) and not position["has_ended"]:
