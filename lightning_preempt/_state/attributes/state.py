@@ -23,7 +23,7 @@ from lightning_preempt._state.attributes.kinds import (
     kind_of,
     spelled,
 )
-from lightning_preempt._state.attributes.values import CannotKeep, Decoder, Encoder, Node, copied
+from lightning_preempt._state.attributes.values import TOO_LARGE, CannotKeep, Decoder, Encoder, Node, copied
 from lightning_preempt._state.digest import digest
 from lightning_preempt._state.generators import GeneratorStates
 
@@ -130,7 +130,7 @@ class ObjectState:
             except CannotKeep as error:
                 lost.append(_lost(place, str(error)))
         too_large = _over_the_bounds(encoded)
-        lost += [_lost(place, "is too large") for place in too_large.values()]
+        lost += [_lost(place, TOO_LARGE) for place in too_large.values()]
         values = [
             (list(place.path), node if is_momentary else copied(node))
             for place, node, _ in encoded

@@ -34,6 +34,7 @@ from lightning_preempt._state.attributes.kinds import ABSENT, PLAIN_ATOMS, Key, 
 
 Node = Any  # Holds the user's own values.
 
+TOO_LARGE = "is too large"
 _ITEMS_FOR_AN_ARRAY = 20  # What a tensor costs a save, in numbers.
 _MAX_DEPTH = 24
 _IMPORTED_AT = time.time()
@@ -66,7 +67,7 @@ class Encoder:
     def _spend(self, items: int, size: int = 0) -> None:
         self._items, self._bytes = self._items + items, self._bytes + size
         if self._share() > 1:
-            raise CannotKeep("is too large")
+            raise CannotKeep(TOO_LARGE)
 
     def _named(self, name: object, value: object, mark: Mark | None, depth: int) -> Node:
         if type(value) is int and value == os.getpid() and _may_be_process_id(name, mark):

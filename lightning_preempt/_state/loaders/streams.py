@@ -16,6 +16,7 @@ from lightning_preempt._patches import Patches
 from lightning_preempt._state.attributes.changes import Place
 from lightning_preempt._state.attributes.kinds import Key
 from lightning_preempt._state.attributes.state import Search
+from lightning_preempt._state.attributes.values import TOO_LARGE
 from lightning_preempt._state.digest import digest
 from lightning_preempt._state.generators import GeneratorStates
 from lightning_preempt._state.loaders.positions import (
@@ -129,9 +130,9 @@ class ReplayedPosition(LoaderPosition):
             self._replay_earlier_passes()
         self._reopen(position, paused=False)
         why = "To avoid this, give the dataset state_dict and load_state_dict, and use torchdata's StatefulDataLoader."
-        if not self._count:
-            return
-        if self._replay(position, why, gives_up=False):
+        if not self._count:  # No batch can tell. A pipeline makes its own machinery again, but not its data.
+            self.lost = [name for name in self.lost if name.endswith(TOO_LARGE)]
+        elif self._replay(position, why, gives_up=False):
             self.lost.clear()  # It made no difference.
         else:
             self.caveats.append("a stream did not give the same batches when it was read again, so it may be unseeded")
