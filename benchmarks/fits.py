@@ -13,7 +13,7 @@ import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
 from torch.distributed.fsdp import fully_shard
 
-from benchmarks.tools import MIB, bucket, peak_memory, timed
+from benchmarks.tools import MIB, bucket, in_own_process, peak_memory, timed
 from lightning_preempt import PreemptCheckpoint
 from lightning_preempt._fit.controller import SaveController
 from lightning_preempt._manager.manager import CheckpointManager
@@ -160,7 +160,7 @@ def kept_checkpoints():
     def measure(count):
         with tempfile.TemporaryDirectory() as root:
             options = {"every_n_train_steps": 1, "keep_last": count}
-            fit(Stack(1, 4), PreemptCheckpoint(root, **options), max_steps=count)
+            in_own_process(lambda: fit(Stack(1, 4), PreemptCheckpoint(root, **options), max_steps=count))
             reads.clear()
             seconds = timed(lambda: fit(Stack(1, 4), PreemptCheckpoint(root, **options), max_steps=count + 1))
             assert len(list(Path(root).glob("*/_checkpoints/*"))) == count
