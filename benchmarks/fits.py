@@ -111,7 +111,7 @@ def default_cadence():
         began = None
 
         def on_train_batch_end(self, trainer, *_):
-            manager, policy = callback._fit.controller.manager, callback._fit.controller._policy
+            manager, policy = callback._fit.controller.manager, callback._fit.controller.policy
             if policy._saves > len(costs):
                 self.began = self.began or len(clock.ends) - 2
                 if not manager.is_saving:

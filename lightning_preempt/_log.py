@@ -3,6 +3,7 @@
 import logging
 import re
 import sys
+from collections.abc import Sequence
 
 # Text under such a name is neither shown nor stored.
 SECRET_NAME = re.compile(r"secret|passw|credential|(^|[_.])(token|key)$", re.IGNORECASE)
@@ -29,3 +30,8 @@ def printable(text: str) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
+
+
+def listed(phrases: Sequence[str], most: int = 5, separator: str = "; ") -> str:
+    more = [f"and {len(phrases) - most} more"] if phrases[most:] else []
+    return printable(separator.join([*phrases[:most], *more]))

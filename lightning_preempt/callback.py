@@ -7,23 +7,30 @@ from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from lightning_preempt import _settings as check
 from lightning_preempt._bases import Callback, LightningModule, Trainer
+from lightning_preempt._checks.plan import current_plan
 from lightning_preempt._durations import parse_duration
 from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._fit import rehearsal
 from lightning_preempt._fit.auto_resume import auto_resume
 from lightning_preempt._fit.ckpt_path import accept_for_evaluation
 from lightning_preempt._fit.protected_fit import ProtectedFit
+from lightning_preempt._lightning.isolation import isolate
 from lightning_preempt._lightning.snapshot import Boundary
-from lightning_preempt._lightning.workarounds import is_trial_run
+from lightning_preempt._lightning.workarounds import is_accumulating, is_trial_run
 from lightning_preempt._patches import Patches
 from lightning_preempt._store import urls
 from lightning_preempt._store.clients import require_driver
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
+    import torch
 
 T = TypeVar("T")
 
 __all__ = ["PreemptCheckpoint"]
+
+if _plan := current_plan():
+    isolate(_plan)  # A rehearsal has done this already, unless its command replaced PYTHONPATH.
 
 
 class PreemptCheckpoint(Callback):
@@ -97,6 +104,8 @@ class PreemptCheckpoint(Callback):
             exclude_state=check.patterns(exclude_state),
             storage_options=check.options(storage_options),
         )
+        if plan := current_plan():
+            self._settings = rehearsal.scratch_settings(self._settings, plan)
         self._fit: ProtectedFit | None = None
         self._auto_resume: Iterator[None] = iter(())
         self._evaluation = Patches()
@@ -115,10 +124,13 @@ class PreemptCheckpoint(Callback):
         elif not is_trial_run(trainer):
             if sum(isinstance(callback, PreemptCheckpoint) for callback in trainer.callbacks) > 1:
                 raise ConfigurationError("The Trainer has two PreemptCheckpoint callbacks. Remove one.")
-            self._fit = ProtectedFit(trainer, self, self._settings, self._on_restore, self._on_boundary)
-            self._auto_resume = auto_resume(self._fit)
-            next(self._auto_resume)
-            self._settings = self._fit.settings
+            if not (plan := current_plan()) or plan.is_protected:
+                self._fit = ProtectedFit(trainer, self, self._settings, self._on_restore, self._on_boundary)
+                self._auto_resume = auto_resume(self._fit)
+                next(self._auto_resume)
+                self._settings = self._fit.settings
+            if plan:
+                rehearsal.attend(trainer, self._settings, plan, self._fit)
 
     def _on_restore(self) -> None:
         """Lightning is about to load `ckpt_path`. The job's newest valid checkpoint takes its place."""
@@ -132,6 +144,18 @@ class PreemptCheckpoint(Callback):
             self._fit.controller.on_boundary(boundary)
         if boundary is Boundary.END:
             self._fit.training.note_finished()
+
+    def on_before_backward(self, trainer: "pl.Trainer", pl_module: LightningModule, loss: "torch.Tensor") -> None:
+        """With the next hook, takes the fingerprint of the step after a checkpoint, by which a resume is checked."""
+        if self._fit:
+            self._fit.recorder.on_before_backward(loss)
+
+    def on_train_batch_end(
+        self, trainer: "pl.Trainer", pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
+    ) -> None:
+        """Does nothing on other steps."""
+        if (fit := self._fit) and fit.recorder.is_recording:
+            fit.recorder.on_train_batch_end(outputs, batch, ends_step=not is_accumulating(fit.trainer))
 
     def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
         """A preemption does not wait for a long validation to end."""

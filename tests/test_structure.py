@@ -20,6 +20,7 @@ LAYERS = [
     {"checkpoint_io"},
     {"_io"},
     {"_settings"},
+    {"_checks"},
     {"_platforms", "_store"},
     {"_durations"},
     {"_bases", "_errors", "_log", "_patches"},
@@ -50,7 +51,7 @@ def test_lower_layers_know_no_more_than_they_need():
     for place, module in imports():
         root = module.partition(".")[0]
         assert place != "_platforms" or root in (*sys.stdlib_module_names, "lightning_preempt"), module
-        assert place != "_store" or root != "torch"
+        assert place not in ("_store", "_checks") or root != "torch"
         assert place not in ("_store", "_io", "_manager", "_state") or root not in ("lightning", "pytorch_lightning")
         assert place in ("callback", "_fit", "_artifacts", "_lightning") or not module.endswith(".Trainer")
 

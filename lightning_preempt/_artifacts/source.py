@@ -45,4 +45,4 @@ class ArtifactSource:
 def set_aside(path: str, aside: str, move: Callable[[str, str], object]) -> None:
     if os.path.lexists(path):
         move(path, aside)
-        log.warning(printable(f"{path} differs from the checkpoint's copy, and has been moved to {aside}."))
+        log.warning(printable(f"{path} is not the checkpoint's copy, and has been moved to {aside}."))

@@ -67,8 +67,12 @@ def status(report: Mapping[str, Any]) -> None:
             "ran",
             "saving",
             "restoring",
+            "resume",
         ]
         table(headers, [_attempt_row(row) for row in report["attempts"]])
+    for row in report["attempts"]:
+        if row["check"] == "differs":
+            click.echo(f"\nAttempt {row['attempt']}: {printable(row['check_message'])}")
     if report["is_estimate"]:
         click.echo("\n~ is an estimate: a killed attempt is taken to have died halfway between two saves.")
 
@@ -86,4 +90,5 @@ def _attempt_row(row: Mapping[str, Any]) -> list[object]:
         ),
         *(figure("last_step"), row["ended"], figure("steps_lost"), figure("seconds", format_duration)),
         *(figure("saving_seconds", format_duration), format_duration(row["restoring_seconds"])),
+        row["check"] or "-",
     ]

@@ -86,7 +86,7 @@ def ls(store: Store, as_json: bool) -> None:
 def status(store: Store, as_json: bool) -> None:
     """Show where a job stands, and how each of its attempts went."""
     job, history = _only_job(store)
-    report = timeline.status(take_inventory(job, history), job.records())
+    report = timeline.status(take_inventory(job, history), job.records(), job.checks(history.recorded_attempts))
     (display.as_json if as_json else display.status)(report)
 
 
@@ -184,6 +184,24 @@ def prune(
     what = f"{counted(len(doomed), 'checkpoint')} ({display.size(sum(row['bytes'] for row in doomed))})"
     what += f", and with them {counted(len(whole), 'whole job')}" if whole else ""
     click.echo(f"Deleted {what}." if yes else f"Would delete {what}. Pass --yes to do it.")
+
+
+@main.command(context_settings={"allow_interspersed_args": False})
+@click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
+@click.option("--steps", type=click.IntRange(2), default=40, show_default=True, help="Optimizer steps to compare.")
+@click.option("--store", metavar="URL", help="Keep the scratch job in a new folder there, to try that bucket too.")
+@click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
+def rehearse(command: tuple[str, ...], steps: int, store: str | None, as_json: bool) -> None:
+    """Prove that your own script resumes exactly: lightning-preempt rehearse -- python train.py ARGS
+
+    Runs COMMAND undisturbed twice, then kills and reruns it, and compares every step. It uses a scratch store, and
+    leaves the real job alone.
+
+    Exit status: 0 exact, 1 inexact or not reproducible, 5 the command failed, 6 it has no callback.
+    """
+    from lightning_preempt._cli.rehearsal.command import rehearse_command
+
+    raise SystemExit(rehearse_command(command, steps, store, as_json=as_json))
 
 
 @main.command()

@@ -11,6 +11,7 @@ from lightning_preempt._cli.inventory import Entry, Inventory, ListedCheckpoint,
 from lightning_preempt._durations import parse_duration
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, IncompatibleCheckpointError
 from lightning_preempt._store import checkpoint, urls
+from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import Store
@@ -31,6 +32,7 @@ class Plan:
         elif self.checkpoints:
             for name in self.checkpoints:
                 checkpoint.delete(job.folder(name), self.inventory.history.files[name])
+            FingerprintStore(job.store).delete(self.checkpoints.__contains__)
             # The newest attempt may be alive, with files uploaded for a manifest that is yet to come.
             ended = sorted(self.inventory.history.attempts)[: None if self.inventory.is_finished else -1]
             if ended:  # Listed anew, since a live attempt may have replaced all checkpoints while we verified one.

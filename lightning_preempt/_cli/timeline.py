@@ -1,18 +1,19 @@
 """A job's attempts, one after another, worked out from their records. No I/O."""
 
+from collections.abc import Mapping
 from typing import Any
 
 from lightning_preempt._cli.inventory import Inventory
-from lightning_preempt._store.job import AttemptEnd, AttemptStart, Records
+from lightning_preempt._store.job import AttemptCheck, AttemptEnd, AttemptStart, Records
 from lightning_preempt._store.names import Attempt, CheckpointName
 
 Row = dict[str, Any]  # As `--json` prints it.
 
 
-def status(inventory: Inventory, records: Records) -> Row:
+def status(inventory: Inventory, records: Records, checks: Mapping[Attempt, AttemptCheck]) -> Row:
     resume = next(iter(inventory.candidates()), None)
     rows = [
-        _row(attempt, start, end or _estimate_end(attempt, start, inventory, records))
+        _row(attempt, start, end or _estimate_end(attempt, start, inventory, records), checks.get(attempt, {}))
         for attempt, (start, end) in records.items()
         if start
     ]
@@ -41,7 +42,7 @@ def status(inventory: Inventory, records: Records) -> Row:
     }
 
 
-def _row(attempt: Attempt, start: AttemptStart, end: AttemptEnd) -> Row:
+def _row(attempt: Attempt, start: AttemptStart, end: AttemptEnd, check: AttemptCheck) -> Row:
     restoring = start["restoring_seconds"]
     return {
         "attempt": attempt.number,
@@ -55,6 +56,8 @@ def _row(attempt: Attempt, start: AttemptStart, end: AttemptEnd) -> Row:
         "saving_seconds": end.get("saving_seconds"),
         "restoring_seconds": restoring,
         "is_estimate": "outcome" not in end,
+        "check": check.get("outcome", "unchecked" if start.get("from") else None),
+        "check_message": check.get("message"),
     }
 
 

@@ -1,17 +1,21 @@
-"""The auto-resume hook: job ID, newest valid checkpoint, restore, claim."""
+"""The auto-resume hook: job ID, newest valid checkpoint, restore, claim, check."""
 
 import time
 from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning_preempt._artifacts.restorer import ArtifactRestorer
+from lightning_preempt._checks.fingerprint import Quantity
+from lightning_preempt._checks.verdict import Change
 from lightning_preempt._fit import caveats
 from lightning_preempt._fit.ckpt_path import load_warm_start
 from lightning_preempt._fit.controller import SaveController
 from lightning_preempt._fit.identity import TrainingIdentity, run_conditions
 from lightning_preempt._fit.protected_fit import ProtectedFit
+from lightning_preempt._fit.resume_check import ResumeCheck
 from lightning_preempt._fit.sequence import Training
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
+from lightning_preempt._lightning.choices import code_and_workers, trainer_arguments
 from lightning_preempt._lightning.launchers import allow_saved_config
 from lightning_preempt._log import counted, log, printable
 from lightning_preempt._manager.manager import CheckpointManager
@@ -25,7 +29,7 @@ UPLOAD_GRACE_SECONDS = 10.0  # After Ctrl+C or an exception.
 def auto_resume(fit: ProtectedFit) -> Iterator[None]:
     """Takes a fit from `setup` to its first step. Lightning has work to do at each `yield`."""
     trainer, loop, ranks, began = fit.trainer, fit.loop, fit.ranks, time.monotonic()
-    conditions = run_conditions()
+    conditions, choices = run_conditions(), trainer_arguments(trainer)
 
     # 1. The job ID. Rank 0 decides: a launcher may not hand the others all that the ID is made from.
     settings = fit.settings = replace(fit.settings, job_id=ranks.on_first(lambda: fit.settings.job_id))
@@ -80,8 +84,17 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
     training.note_start()
     fit.cleanup.callback(manager.close, UPLOAD_GRACE_SECONDS)
     policy = SavePolicy(settings, trainer.global_step, summary.get("trained_seconds", 0.0), shortest_notice(fit.cloud))
-    fit.controller = SaveController(loop.state, identity.record, manager, policy, ranks, fit.monitor, fit.shutdown)
+    check = ResumeCheck(fit.recorder, {**choices, **code_and_workers(trainer)}, manager.job, manager.attempt, ranks)
+    fit.controller = SaveController(
+        loop.state, identity.record, manager, policy, ranks, fit.monitor, fit.shutdown, check
+    )
     fit.cleanup.callback(fit.controller.close)
+
+    # 5. The check. It ends after the first step.
+    if manager.search.name and loop.report:
+        changes_made = [Change(Quantity.DATA, "the hyperparameters")] * bool(identity.changed_hyperparameters())
+        changes_made += [Change(Quantity.COUNTERS, name) for name in loop.report.kept_settings]
+        check.expect(manager.search.name, changes_made, is_resized=loop.report.is_resized)
 
 
 def _log_start(fit: ProtectedFit, manager: CheckpointManager, checkpoint: Checkpoint | None) -> None:

@@ -8,12 +8,11 @@ from lightning_preempt._io.objects import ScriptClasses
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning.restore import Report
 from lightning_preempt._lightning.workarounds import validates_by_clock
-from lightning_preempt._log import log, printable
-from lightning_preempt._state.description import listed
+from lightning_preempt._log import listed, log, printable
 from lightning_preempt._state.part import Caveat
 
 UNSEEDED = (
-    "The script does not seed its generators, so what it draws before `fit`, such as a random_split, will differ "
+    "The script does not seed its generators, so what it draws before `fit`, such as a random_split, will change "
     "after a restart, and validation data may leak into training. Call lightning.seed_everything first."
 )
 _MAX_NAMES = 40
@@ -56,10 +55,10 @@ def report_resume(
 
 def report_changes(identity: TrainingIdentity) -> None:
     if changes := identity.changed_hyperparameters():
-        log.warning(f"Hyperparameters differ from the checkpoint's: {listed(changes)}.")
+        log.warning(f"Hyperparameters have changed since the checkpoint: {listed(changes)}.")
     if changes := identity.other_changes():
         log.warning(
-            f"The script differs from the one that wrote the checkpoint: {listed(changes)}. The checkpoint's weights "
+            f"The script has changed since the checkpoint: {listed(changes)}. The checkpoint's weights "
             "and optimizer settings are used. To change a rate, set it in on_train_start."
         )
 

@@ -55,8 +55,7 @@ def _load_if_ours(ckpt_path: object, settings: Settings, ranks: Ranks, target: L
         url = urls.normalize(ckpt_path, "ckpt_path")
     except ConfigurationError:
         return None
-    scheme, ours = urls.scheme_of(url), urls.scheme_of(settings.dirpath)
-    same_kind = urls.CLOUDS.get(scheme, scheme) == urls.CLOUDS.get(ours, ours)
+    same_kind = urls.is_same_kind(url, settings.dirpath)
     try:
         store = ranks.on_all(lambda: Store.open(url, settings.storage_options if same_kind else None))
         if not ranks.on_first(lambda: is_ours(store)):

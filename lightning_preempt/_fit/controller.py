@@ -6,17 +6,19 @@ from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
 from lightning_preempt._fit.identity import IdentityRecord
+from lightning_preempt._fit.resume_check import ResumeCheck
 from lightning_preempt._fit.shutdown import Shutdown
 from lightning_preempt._fit.validation import ValidationWatcher
 from lightning_preempt._io.flatten import gc_paused
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.ranks import Ranks
-from lightning_preempt._lightning import metrics
+from lightning_preempt._lightning import metrics, workarounds
 from lightning_preempt._lightning.snapshot import Boundary, TrainerState
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import SavePolicy
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
 from lightning_preempt._store.manifest import Summary
+from lightning_preempt._store.names import CheckpointName
 
 SHORT_VALIDATION_SECONDS = 1.0  # A preemption can wait for the end of one like this.
 LONG_VALIDATION_SECONDS = 30.0  # One that lasts this long gets a checkpoint, due or not.
@@ -52,9 +54,12 @@ class SaveController:
         ranks: Ranks,
         monitor: PreemptionMonitor,
         shutdown: Shutdown,
+        check: ResumeCheck,
     ) -> None:
         self._state, self._trainer, self._identity, self._ranks = state, state.trainer, identity, ranks
-        self.manager, self._policy, self._monitor, self._shutdown = manager, policy, monitor, shutdown
+        self.manager, self.policy, self._monitor, self._shutdown = manager, policy, monitor, shutdown
+        self.check, self._first_batch = check, self._trainer.fit_loop.total_batch_idx
+        self._unfollowed: list[CheckpointName] = []  # Saves since the last batch.
         self._saved_place: tuple[int, Boundary] | None = None
         self._has_recorded_end = self._is_stopping = False
         self._watcher: ValidationWatcher | None = None
@@ -63,14 +68,19 @@ class SaveController:
 
     def on_boundary(self, boundary: Boundary) -> None:
         self._saved_place = self._saved_place or self._place(boundary)
-        self._policy.note_step(is_uploading=self.manager.is_saving, is_typical=self._validation_began is None)
+        self.policy.note_step(is_uploading=self.manager.is_saving, is_typical=self._validation_began is None)
         self._after_validation()
+        is_accumulating = workarounds.is_accumulating(self._trainer)
+        if boundary is Boundary.END or (self._place(boundary)[0] > self._first_batch and not is_accumulating):
+            self.check.conclude()
         if boundary is Boundary.END:
             self._finish()
         elif boundary is Boundary.VALIDATION:
             self._before_validation()
-        elif not self._state.is_accumulating():
-            self._before_batch()
+        else:
+            if not is_accumulating:
+                self._before_batch()
+            self._follow_saves()
 
     def stop_if_saved(self) -> None:
         """Exits in good order, if the watcher has saved for a preemption."""
@@ -81,15 +91,16 @@ class SaveController:
     def record_end(self, outcome: str) -> None:
         if not self._has_recorded_end:
             self._has_recorded_end = True
-            self.manager.record_end(outcome, self._trainer.global_step, self._policy.totals())
+            self.manager.record_end(outcome, self._trainer.global_step, self.policy.totals())
 
     def close(self) -> None:
         if self._watcher:
             self._watcher.stop()
+        self.check.wait()
 
     def _before_batch(self) -> None:
         agreed = self._agree()
-        if is_step_due := self._policy.is_step_due(self._trainer.global_step):
+        if is_step_due := self.policy.is_step_due(self._trainer.global_step):
             agreed = self._await_upload(agreed, math.inf)
         if agreed.must_stop:
             self._save_and_stop(Boundary.BATCH, agreed)
@@ -103,7 +114,7 @@ class SaveController:
             agreed = self._await_upload(agreed, max(1.0, 0.1 * expected))
             if agreed.must_stop:
                 self._save_and_stop(Boundary.VALIDATION, agreed)
-            is_due = agreed.is_time_due or self._policy.is_step_due(self._trainer.global_step)
+            is_due = agreed.is_time_due or self.policy.is_step_due(self._trainer.global_step)
             self._watcher = ValidationWatcher(
                 self._ranks,
                 self._monitor,
@@ -145,8 +156,8 @@ class SaveController:
             "step": trainer.global_step,
             "epoch": trainer.current_epoch,
             "finished": boundary is Boundary.END,
-            "trained_seconds": self._policy.trained_seconds,
-            "attempt": self._policy.totals(saves_to_come=1),
+            "trained_seconds": self.policy.trained_seconds,
+            "attempt": self.policy.totals(saves_to_come=1),
         }
         pending = self.manager.save(state, summary, trainer.lightning_module.parameters())
         stall_seconds = time.monotonic() - began
@@ -156,17 +167,26 @@ class SaveController:
                 pending.hurry()
             pending.start()
             self._saved_place = place
+            self._unfollowed.append(self.manager.name)
             self._monitor.note_save()
-            self._policy.note_save(summary["step"] if boundary is Boundary.BATCH else None, stall_seconds)
+            self.policy.note_save(summary["step"] if boundary is Boundary.BATCH else None, stall_seconds)
 
         return start_upload
+
+    def _follow_saves(self) -> None:
+        while self._unfollowed:
+            self.check.follow(self._unfollowed.pop())
 
     def _save_and_stop(self, boundary: Boundary, agreed: Agreement) -> NoReturn:
         self._is_stopping = True
         if self.manager.pending:
             self.manager.pending.hurry()
         self._save_and_wait(boundary, agreed)
-        self._shutdown.exit(PreemptionLevel(agreed.level), self._record_preemption())
+        message = self._record_preemption()
+        if boundary is Boundary.BATCH:
+            self._follow_saves()
+            self.check.fetch_last_batch()
+        self._shutdown.exit(PreemptionLevel(agreed.level), message)
 
     def _save_and_wait(self, boundary: Boundary, agreed: Agreement) -> None:
         """An upload in flight is left to finish if it is nearly there, and otherwise gives way to this newer one."""
@@ -195,11 +215,11 @@ class SaveController:
         """Raises, on all ranks alike, if any has a reason not to train on."""
         status, is_first = self.manager.status(), self._ranks.rank == 0
         fatal = self.manager.fatal_error(status)
-        if is_first and (figures := self._policy.note_status(status)):
+        if is_first and (figures := self.policy.note_status(status)):
             metrics.send_to_loggers(self._trainer, {f"preempt/{name}": value for name, value in figures.items()})
         mine = Agreement(
             level=self._monitor.level(),
-            is_time_due=is_first and self._policy.is_time_due(has_failed=status.failure is not None),
+            is_time_due=is_first and self.policy.is_time_due(has_failed=status.failure is not None),
             is_saving=status.is_saving,
             is_store_failing=status.is_store_failing,
             is_far_from_durable=status.is_saving and (status.is_store_failing or not status.is_half_stored),

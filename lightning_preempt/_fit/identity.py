@@ -9,7 +9,7 @@ from lightning_preempt._errors import ConfigurationError, IncompatibleCheckpoint
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.reader import Checkpoint
 from lightning_preempt._lightning.snapshot import TrainerState
-from lightning_preempt._log import printable
+from lightning_preempt._log import listed, printable
 from lightning_preempt._settings import Settings
 from lightning_preempt._state.description import (
     Description,
@@ -17,7 +17,6 @@ from lightning_preempt._state.description import (
     describe_values,
     differences,
     is_close,
-    listed,
 )
 from lightning_preempt._state.digest import is_array
 from lightning_preempt._state.module import named_parameters

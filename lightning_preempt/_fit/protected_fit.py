@@ -13,6 +13,7 @@ from lightning_preempt._lightning import launchers
 from lightning_preempt._lightning.fit_loop import FitLoop
 from lightning_preempt._lightning.private_api import check_lightning
 from lightning_preempt._lightning.snapshot import Boundary, TrainerState
+from lightning_preempt._lightning.steps import StepRecorder
 from lightning_preempt._lightning.strategies import adapter_for
 from lightning_preempt._log import log
 from lightning_preempt._patches import Patches
@@ -49,6 +50,7 @@ class ProtectedFit:
             self.shutdown = Shutdown(trainer, self.ranks, self.monitor, settings.exit_code)
             self.patches = cleanup.enter_context(Patches())
             state = TrainerState(trainer, strategy, settings.exclude_state, self.patches)
+            self.recorder = StepRecorder(trainer, settings.exclude_state, self.patches)
             self.loop = FitLoop(trainer, callback, state, self.ranks, self.patches, on_restore, on_boundary)
             launchers.replace_signal_handlers(trainer, self.patches, self.monitor.listen)
             self.cleanup = cleanup.pop_all()

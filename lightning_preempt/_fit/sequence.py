@@ -12,6 +12,7 @@ from contextlib import suppress
 from pathlib import Path
 from typing import TypedDict
 
+from lightning_preempt._checks import plan
 from lightning_preempt._fit.identity import TrainingIdentity, describe_weights
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning.launchers import is_child_of_script
@@ -139,7 +140,8 @@ def _plain_settings(state: TrainerState) -> Iterator[tuple[str, str]]:
 
 
 def _file_of(origin: str) -> Path:
-    return Path(tempfile.gettempdir(), f"lightning-preempt-{origin}.json")
+    folder = os.environ.get(plan.VARIABLE) or tempfile.gettempdir()  # A rehearsal kills, and must leave nothing.
+    return Path(folder, f"lightning-preempt-{origin}.json")
 
 
 @atexit.register

@@ -80,6 +80,13 @@ def restore(trainer: Trainer, saved: SavedMetrics, *, running_sums: bool) -> lis
     return lost
 
 
+def update_counts(trainer: Trainer) -> dict[str, int]:
+    """How many values each running metric has taken in. The values themselves may be times, which never repeat."""
+    running = {**named_modules(trainer.lightning_module), **trainer.fit_loop.epoch_loop._results}
+    counts = {name: int(each._update_count) for name, each in running.items() if isinstance(each, Metric)}
+    return {name: count for name, count in counts.items() if count}
+
+
 def send_to_loggers(trainer: Trainer, values: Mapping[str, float]) -> None:
     """Not through `self.log`, so the user's own metrics are untouched."""
     for logger in trainer.loggers:

@@ -39,6 +39,7 @@ PRIVATE_NAMES = {
     "Fetcher": "_combined_loader batches done fetched iterator length",
     "results": "_Metadata._sync _ResultMetric _Sync._should",
     "ResultMetric": "_computed _defaults _forward_cache _update_count has_reset",
+    "call": "_call_setup_hook",
     "checkpoint_connector": "_CheckpointConnector",
 }
 RESULTS_MODULE = "trainer.connectors.logger_connector.result"
@@ -85,5 +86,6 @@ def _samples(trainer: Trainer) -> dict[str, Callable[[], object]]:
         "Fetcher": lambda: module("loops.fetchers")._PrefetchDataFetcher(),
         "results": lambda: module(RESULTS_MODULE),
         "ResultMetric": result_metric,
+        "call": lambda: module("trainer.call"),
         "checkpoint_connector": lambda: module("trainer.connectors.checkpoint_connector"),
     }

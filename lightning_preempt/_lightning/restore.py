@@ -22,13 +22,12 @@ from lightning_preempt._io.keys import KEY, OUTPUTS_KEY, StateTree, without_our_
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning import workarounds
 from lightning_preempt._lightning.snapshot import Boundary, Progress, Snapshot, TrainerState
-from lightning_preempt._log import counted
+from lightning_preempt._log import counted, listed
 from lightning_preempt._patches import Patches
 from lightning_preempt._state import weights
 from lightning_preempt._state.attributes.backup import Backup
 from lightning_preempt._state.attributes.changes import Place
 from lightning_preempt._state.attributes.state import Outcome
-from lightning_preempt._state.description import listed
 from lightning_preempt._state.generators import GeneratorStates, reseed
 from lightning_preempt._state.module import StepOutputs, restore_outputs
 from lightning_preempt._state.part import Caveat
@@ -41,6 +40,7 @@ class Report(NamedTuple):
     caveats: list[Caveat]
     attributes: Outcome
     kept_settings: Effects  # What a changed `on_train_start` has set.
+    is_resized: bool  # Then the saved position no longer names the same samples.
 
 
 class Restore:
@@ -145,7 +145,7 @@ class Restore:
             caveats += workarounds.schedules_too_short(trainer)
         workarounds.move_progress_bar(trainer)
         trainer.should_stop |= self._saved["should_stop"]
-        return Report(caveats, attributes, kept_settings)
+        return Report(caveats, attributes, kept_settings, bool(changes))
 
     def _load_what_fits(
         self, load: Callable[..., None], checkpoint: StateTree, *args: object, **kwargs: object

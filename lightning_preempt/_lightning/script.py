@@ -77,19 +77,19 @@ class Script:
         things = [*trainer.lightning_module.modules(), trainer.datamodule, *trainer.callbacks, *trainer.optimizers]
         bases = {base for cls in set(map(type, things)) for base in cls.__mro__}
         namespaces = [
-            *(vars(base) for base in bases if _is_scripts(base) or (with_lightnings and _is_lightnings_callback(base))),
+            *(vars(base) for base in bases if is_scripts(base) or (with_lightnings and _is_lightnings_callback(base))),
             *(vars(each) for each in (trainer.lightning_module, *trainer.callbacks)),
         ]
         return any(name in namespace for namespace in namespaces for name in names)
 
 
-def _is_scripts(cls: type) -> bool:
+def is_scripts(cls: type) -> bool:
     return cls.__module__.partition(".")[0] not in _NOT_THE_SCRIPTS
 
 
 def _saves_itself(callback: type) -> bool:
     is_stateful = any("state_dict" in vars(base) for base in callback.__mro__ if _is_lightnings_callback(base))
-    return is_stateful and not _is_scripts(callback)
+    return is_stateful and not is_scripts(callback)
 
 
 def _is_lightnings_callback(cls: type) -> bool:

@@ -191,13 +191,8 @@ class TrainerState:
     def max_seconds(self) -> float | None:
         return next((timer._duration for timer in workarounds.callbacks_of_kind(self.trainer, "Timer")), None)
 
-    def is_accumulating(self) -> bool:
-        epoch_loop = self.trainer.fit_loop.epoch_loop
-        in_window = epoch_loop.batch_progress.current.ready % self.trainer.accumulate_grad_batches != 0
-        return in_window and not epoch_loop._num_ready_batches_reached()
-
     def _has_gradients(self) -> bool:
-        return self.is_accumulating() or not self.trainer.lightning_module.automatic_optimization
+        return workarounds.is_accumulating(self.trainer) or not self.trainer.lightning_module.automatic_optimization
 
     def _progress(self, boundary: Boundary) -> Progress:
         trainer, generators = self.trainer, self._with_device(self.data.objects().capture(is_momentary=True))

@@ -76,6 +76,7 @@ class CheckpointManager:
     fit: int  # The number of this training within the job, from `load_latest` on.
     search: SearchResult  # Likewise, and without the checkpoint itself.
     attempt: Attempt  # From `claim` on.
+    name: CheckpointName  # Of the latest save.
 
     def __init__(self, settings: Settings, ranks: Ranks) -> None:
         self._settings, self._ranks = settings, ranks
@@ -146,7 +147,7 @@ class CheckpointManager:
         upload_files = self._files.capture() if self._files else lambda attempt: {}
         self._status_before = self.status()
         self._sequence += bool(self.pending and self.pending.status().has_ended)
-        name = self._name = CheckpointName(self.attempt, self._sequence, self.fit, summary["step"])
+        name = self.name = CheckpointName(self.attempt, self._sequence, self.fit, summary["step"])
         self.pending = PendingSave(lambda save: self._upload(save, shards, name, summary, upload_files))
         return self.pending
 
@@ -155,7 +156,7 @@ class CheckpointManager:
         return self.pending is not None and self.pending.status().is_running
 
     def status(self) -> AttemptStatus:
-        return self._status_before.after(self.pending.status(), self._name) if self.pending else self._status_before
+        return self._status_before.after(self.pending.status(), self.name) if self.pending else self._status_before
 
     def wait(self, seconds: float | None = None) -> bool:
         """Tells whether no save is running. A failed save shows in `status`, and only a bug is raised."""

@@ -40,7 +40,7 @@ class SavePolicy:
         self._stall_seconds = self._announced_interval = 0.0
         self._last_commit: CheckpointName | None = None
         self._idle, self._busy = _Pace(), _Pace()  # Without and with an upload under way.
-        self._is_uploading = False
+        self._is_uploading = self._is_requested = False
 
     @property
     def trained_seconds(self) -> float:
@@ -51,9 +51,14 @@ class SavePolicy:
         seconds = time.monotonic() - self._began
         return {"seconds": seconds, "saving_seconds": self._saving_seconds, "saves": self._saves + saves_to_come}
 
+    def request_save(self) -> None:
+        """Makes one due by steps. Every rank must ask at the same step."""
+        self._is_requested = True
+
     def is_step_due(self, step: int) -> bool:
         """By crossing a multiple, since a batch may take several optimizer steps."""
-        return self._every is not None and step // self._every > self._last_saved_step // self._every
+        has_crossed = self._every is not None and step // self._every > self._last_saved_step // self._every
+        return has_crossed or self._is_requested
 
     def is_time_due(self, *, has_failed: bool) -> bool:
         waited = time.monotonic() - self._last_save_at
@@ -70,7 +75,7 @@ class SavePolicy:
         self._saves, self._saving_seconds = self._saves + 1, self._saving_seconds + stall_seconds
         self._last_step_at, self._is_uploading = self._last_save_at, True
         if step is not None:
-            self._last_saved_step = step
+            self._last_saved_step, self._is_requested = step, False
 
     def note_status(self, status: AttemptStatus) -> dict[str, float] | None:
         """For rank 0. After a new commit, returns its figures for the loggers."""

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.names import CheckpointName
 
@@ -11,7 +12,10 @@ def prune(job: Job, newest: CheckpointName, keep_last: int, passed_over: Collect
     history = job.history()
     usable = dict.fromkeys(name for name in history.candidates(newest.fit) if name not in passed_over)
     healthy = next((name for name in usable if name <= newest and job.retention_info(name, history).is_finite), None)
-    job.prune(history, expendable(history.files, usable, newest, keep_last, healthy), newest)
+    doomed = expendable(history.files, usable, newest, keep_last, healthy)
+    job.prune(history, doomed, newest)
+    kept = history.files.keys() - doomed
+    FingerprintStore(job.store).delete(lambda name: newest.replaces(name) and name not in kept)
 
 
 def expendable(

@@ -13,7 +13,7 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_preempt._log import SECRET_NAME, printable
+from lightning_preempt._log import SECRET_NAME
 from lightning_preempt._state import digest
 from lightning_preempt._state.attributes.kinds import Kind, kind_of, searched_attributes
 from lightning_preempt._state.attributes.state import Search
@@ -22,8 +22,7 @@ from lightning_preempt._state.attributes.state import Search
 Description = dict[str, str | list[float]]
 
 _PATH_NAME = re.compile(r"(^|[_.])(dir|path|root|folder|file|url|uri)s?$|(dir|path)$", re.IGNORECASE)
-_PATH_VALUE = re.compile(r"(\.{0,2}/|~|[A-Za-z]:\\|\w+://)")
-_MAX_SHOWN = 5
+PATH_VALUE = re.compile(r"(\.{0,2}/|~|[A-Za-z]:\\|\w+://)")
 _MAX_DATA_VALUES = 200
 _DATA_ITEMS = 8  # Of a list of samples.
 
@@ -46,7 +45,7 @@ def describe_values(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str
     elif isinstance(value, str):
         if SECRET_NAME.search(name):
             return
-        if not (_PATH_NAME.search(name) or _PATH_VALUE.match(value)):
+        if not (_PATH_NAME.search(name) or PATH_VALUE.match(value)):
             yield (
                 name,
                 repr(value) if len(value) < 80 else f"text {hashlib.sha256(ascii(value).encode()).hexdigest()[:8]}",
@@ -106,11 +105,6 @@ def differences(before: Mapping[str, Any], now: Mapping[str, Any], *, in_both: b
 
 def is_close(before: Sequence[float], now: Sequence[float]) -> bool:
     return all(math.isclose(a, b, abs_tol=1e-5 * before[0]) for a, b in zip(before, now, strict=True))
-
-
-def listed(phrases: Sequence[str], most: int = _MAX_SHOWN, separator: str = "; ") -> str:
-    more = [f"and {len(phrases) - most} more"] if phrases[most:] else []
-    return printable(separator.join([*phrases[:most], *more]))
 
 
 def length(thing: Any) -> int | None:

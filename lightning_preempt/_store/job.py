@@ -2,14 +2,16 @@
 
 import json
 import secrets
-from collections.abc import Collection, Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
+from types import UnionType
 from typing import NamedTuple, TypedDict, cast
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.chunks import ChunkStore
+from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary
 from lightning_preempt._store.names import Attempt, CheckpointName
 from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
@@ -76,6 +78,13 @@ class AttemptEnd(AttemptTotals, total=False):
     time: float
 
 
+class AttemptCheck(TypedDict, total=False):
+    """The record of how an attempt's resume compared with what the earlier attempt did next."""
+
+    outcome: str
+    message: str
+
+
 AttemptStart = TypedDict(
     "AttemptStart",
     {"step": int, "name": str | None, "restoring_seconds": float, "event_files": list[str], "time": float, "ranks": int,
@@ -110,22 +119,31 @@ class Job:
     def record_end(self, attempt: Attempt, record: AttemptEnd) -> None:
         self.store.put(f"{names.ATTEMPTS}/{attempt}-end.json", json.dumps(record).encode())
 
+    def record_check(self, attempt: Attempt, outcome: str, message: str) -> None:
+        record = {"outcome": outcome, "message": message}
+        self.store.put(f"{names.ATTEMPTS}/{attempt}-check.json", json.dumps(record).encode())
+
     def records(self) -> Records:
-        folder = self.store / names.ATTEMPTS
-
-        def read(key: str, numbers: Collection[str]) -> object:
-            with suppress(MissingObjectError, ValueError):  # A kill may have torn it, and it has no checksum.
-                record = json.loads(folder.get(key))
-                if isinstance(record, dict) and all(isinstance(record.get(name), int | float) for name in numbers):
-                    return record
-            return {}
-
         def read_both(attempt: Attempt) -> tuple[AttemptStart, AttemptEnd]:
-            start, end = read(f"{attempt}.json", _START_NUMBERS), read(f"{attempt}-end.json", _END_NUMBERS)
+            start = self._read_record(f"{attempt}.json", _START_NUMBERS, int | float)
+            end = self._read_record(f"{attempt}-end.json", _END_NUMBERS, int | float)
             return cast(AttemptStart, start), cast(AttemptEnd, end)
 
         attempts = self.recorded_attempts()
         return dict(zip(attempts, in_parallel(read_both, attempts, PARALLEL_REQUESTS), strict=True))
+
+    def checks(self, attempts: Sequence[Attempt]) -> dict[Attempt, AttemptCheck]:
+        def read(attempt: Attempt) -> AttemptCheck:
+            return cast(AttemptCheck, self._read_record(f"{attempt}-check.json", ("outcome", "message"), str))
+
+        return dict(zip(attempts, in_parallel(read, attempts, PARALLEL_REQUESTS), strict=True))
+
+    def _read_record(self, file: str, keys: Collection[str], kind: type | UnionType) -> object:
+        with suppress(MissingObjectError, ValueError):  # A kill may have torn it, and it has no checksum.
+            record = json.loads((self.store / names.ATTEMPTS).get(file))
+            if isinstance(record, dict) and all(isinstance(record.get(key), kind) for key in keys):
+                return record
+        return {}
 
     def note_manifest(self, name: CheckpointName, manifest: Manifest) -> None:
         self._retention_info[name] = _RetentionInfo(manifest.is_finite, manifest.chunks)
@@ -162,9 +180,10 @@ class Job:
         for name, files in sorted(history.files.items()):
             checkpoint.delete(self.folder(name), files)
         ChunkStore(self.store).collect_garbage(())
+        FingerprintStore(self.store).delete(lambda name: True)
         for attempt in history.recorded_attempts:
-            self.store.delete(f"{names.ATTEMPTS}/{attempt}-end.json")
-            self.store.delete(f"{names.ATTEMPTS}/{attempt}.json")
-        for folder in (names.CHECKPOINTS, names.FILES, names.ATTEMPTS):
+            for suffix in ("-check", "-end", ""):
+                self.store.delete(f"{names.ATTEMPTS}/{attempt}{suffix}.json")
+        for folder in (names.CHECKPOINTS, names.FILES, names.FINGERPRINTS, names.ATTEMPTS):
             (self.store / folder).delete_if_empty()
         self.store.delete_if_empty()

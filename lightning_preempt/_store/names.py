@@ -7,6 +7,7 @@ from dataclasses import dataclass
 CHECKPOINTS = "_checkpoints"
 ATTEMPTS = "_attempts"
 FILES = "_files"
+FINGERPRINTS = "_fingerprints"
 PROBES = "_probes"
 
 MANIFEST = "manifest.json"

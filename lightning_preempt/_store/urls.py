@@ -23,6 +23,11 @@ def scheme_of(url: str) -> str:
     return match[1].lower() if match else ""
 
 
+def is_same_kind(url: str, other: str) -> bool:
+    """Whether the `storage_options` of one are meant for the other's kind of store."""
+    return len({CLOUDS.get(scheme, scheme) for scheme in map(scheme_of, (url, other))}) == 1
+
+
 def normalize(location: object, argument: str = "url") -> str:
     """Returns an absolute local path, or a URL with a lower-case scheme and no trailing slash."""
     text = os.fspath(location) if isinstance(location, str | os.PathLike) else None

@@ -48,7 +48,7 @@ def test_changed_hyperparameters_in_mid_run_are_shown_but_secrets_are_not(tmp_pa
     script(api_key="first secret").launch(tmp_path, kill_at(3)).killed()
     run = script(lr=2, api_key="second secret", extra={"depth": [3]}).launch(tmp_path).ok()
     assert run["start"] == 2
-    assert "differ from the checkpoint's: lr was 1 and is 2; extra.depth[0] was absent and is 3." in run.output
+    assert "have changed since the checkpoint: lr was 1 and is 2; extra.depth[0] was absent and is 3." in run.output
 
 
 def optimized(**options):

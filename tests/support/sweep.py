@@ -37,6 +37,10 @@ def assert_continues(run, reference, step, ranks):
         assert all(event in seen for event in expected if event[0].startswith("batch") and event[1][0] > step)
 
 
+def assert_no_false_alarm(run):
+    assert not any(words in run.output for words in ("differs", "rounding", "not as before", "leaves out")), run.output
+
+
 def assert_exact_everywhere(script, folder, *, caveat=None, stride=1):
     reference = script.launch().ok()
     whole = script.launch(folder / "whole", keep_last=1000, before=save_before_every_validation).ok()
@@ -47,9 +51,12 @@ def assert_exact_everywhere(script, folder, *, caveat=None, stride=1):
     for number, found in enumerate(checkpoints[::stride]):
         dirpath = folder / str(number)
         shutil.copytree(found.url, dirpath / JOB / "_checkpoints" / Path(found.url).name)
+        shutil.copytree(folder / "whole" / JOB / "_fingerprints", dirpath / JOB / "_fingerprints")
         run = script.launch(dirpath, every_n_train_steps=1000).ok()
         assert f"from step {found.step}," in run.output
         assert_continues(run, reference, found.step, script.ranks)
+        assert_no_false_alarm(run)
+        assert ("is verified" in run.output) == any(key.startswith("batch") for key, _ in run.events()), run.output
         assert "not resumable" not in run.output
         assert CAVEAT not in run.output or (caveat and caveat in run.output), run.output
     assert_exact_through_kills(script, folder / "chain", reference, reached)
@@ -60,6 +67,7 @@ def assert_exact_through_kills(script, dirpath, reference, reached):
     for step in sorted(random.Random(len(reached)).sample(reached[1:], min(4, len(reached) - 1))):
         run = script.launch(dirpath, kill_at(step)).killed()
         assert run["start"] == start
+        assert_no_false_alarm(run)
         assert all(event in reference.events() for event in history(run, 0))
         start = steps(dirpath)[0]
         assert start >= reached[reached.index(step) - 1]

@@ -1,0 +1,1 @@
+"""The evidence that a resume was exact: fingerprints of steps, and how two are compared. No torch."""

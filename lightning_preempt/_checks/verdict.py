@@ -1,0 +1,93 @@
+"""The one line that a resume's check ends in. Only a match says "verified", and only a fault says "differs"."""
+
+from collections.abc import Sequence
+from typing import NamedTuple
+
+from lightning_preempt._checks import causes
+from lightning_preempt._checks.fingerprint import Finding, Fingerprint, Match, Quantity, compare
+from lightning_preempt._log import counted, listed
+
+_COMPARED = {
+    Quantity.DATA: "the next batch",
+    Quantity.COUNTERS: "the counters",
+    Quantity.LOSS: "the loss",
+    Quantity.RATES: "the learning rate",
+    Quantity.UPDATE: "the update of the weights",
+}
+_SUBJECTS = {**_COMPARED, Quantity.DATA: "the data", Quantity.COUNTERS: "a counter"}
+
+
+class Change(NamedTuple):
+    """Something that the user has changed between two attempts, and the first quantity that it can affect."""
+
+    reach: Quantity
+    name: str
+
+
+class RankResult(NamedTuple):
+    """One rank's comparison."""
+
+    findings: list[Finding]
+    changes: list[Change]
+    cause: str  # Of its first difference.
+
+
+class Verdict(NamedTuple):
+    """`outcome` is what `status` shows: verified, rounding, differs, changed or unchecked."""
+
+    outcome: str
+    message: str
+
+
+def unchecked(step: int, *, is_resized: bool = False) -> Verdict:
+    why = "the job has been resized" if is_resized else "the attempt that saved it left no record of what came next"
+    return Verdict("unchecked", f"There is nothing to compare the resume from step {step} with: {why}.")
+
+
+def judge_rank(before: Fingerprint, now: Fingerprint, changes: list[Change]) -> RankResult:
+    findings = compare(before, now)
+    first = next((finding for finding in findings if finding.match is Match.DIFFERENT), None)
+    return RankResult(findings, changes, causes.after_resume(first.quantity, before, now) if first else "")
+
+
+def judge(step: int, results: Sequence[RankResult]) -> Verdict:
+    found = [(finding, rank) for rank, result in enumerate(results) for finding in result.findings]
+    if not found:
+        return unchecked(step)
+    wrong = [(finding, rank) for finding, rank in found if finding.match is Match.DIFFERENT]
+    if not wrong:
+        return _agreement(step, results)
+    first, rank = min(wrong, key=lambda pair: (pair[0].quantity, pair[1]))
+    ranks = [str(rank) for finding, rank in wrong if finding.quantity is first.quantity]
+    where = f"on rank{'s' * (len(ranks) > 1)} {listed(ranks, separator=', ')} ({first.detail})"
+    is_same_batch = first.quantity > Quantity.DATA and results[rank].findings[0][:2] == (Quantity.DATA, Match.EXACT)
+    before_it = " The batch was the same." * is_same_batch
+    subject = _SUBJECTS[first.quantity]
+    if changes := sorted({name for result in results for reach, name in result.changes if reach <= first.quantity}):
+        return Verdict(
+            "changed",
+            f"After the resume from step {step}, {subject} is not as before {where}. That is to be expected, since "
+            f"you have changed {listed(changes, separator=', ')}.{before_it}",
+        )
+    return Verdict(
+        "differs",
+        f"After the resume from step {step}, {subject} differs from the earlier attempt's {where}.{before_it} "
+        f"Training goes on, but not to the same bits. Likely causes: {results[rank].cause}. "
+        "`lightning-preempt rehearse` tests a fix in minutes.",
+    )
+
+
+def _agreement(step: int, results: Sequence[RankResult]) -> Verdict:
+    findings = [finding for result in results for finding in result.findings]
+    *most, last = (_COMPARED[quantity] for quantity in sorted({finding.quantity for finding in findings}))
+    ranks = sum(bool(result.findings) for result in results)
+    where = f" on {ranks} of {counted(len(results), 'rank')}" if len(results) > 1 else ""
+    rounded = [_COMPARED[each] for each in sorted({each.quantity for each in findings if each.match is Match.ROUNDING})]
+    how = f"up to rounding in {' and '.join(rounded)}, so not bit for bit" if rounded else "bit for bit"
+    message = (
+        f"The resume from step {step} is verified: {', '.join(most)}{' and ' * bool(most)}{last} match the earlier "
+        f"attempt's{where}, {how}."
+    )
+    if idle := next((finding.detail for finding in findings if finding.match is Match.NO_EFFECT), None):
+        message += f" That leaves out {idle}, which had other values and no effect on the step."
+    return Verdict("rounding" if rounded else "verified", message)

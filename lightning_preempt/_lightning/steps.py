@@ -1,0 +1,204 @@
+"""Takes the fingerprint of the next training step when asked to, and does nothing on other steps."""
+
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+from numbers import Real
+from typing import Any, Concatenate, ParamSpec
+
+import torch
+
+from lightning_preempt._bases import Trainer
+from lightning_preempt._checks.fingerprint import TIGHT_TOLERANCE, BatchDigest, Fingerprint
+from lightning_preempt._io import dtensors
+from lightning_preempt._lightning import metrics
+from lightning_preempt._log import log
+from lightning_preempt._patches import NotPickled, Patches
+from lightning_preempt._state import generators
+from lightning_preempt._state.batches import digest_batch
+from lightning_preempt._state.digest import digest
+
+_MAX_PARAMETERS = 64
+_SAMPLES = 4  # Of each parameter.
+_MAX_LOSSES = 8  # Of one batch, under manual optimisation.
+
+P = ParamSpec("P")
+Listener = Callable[[Fingerprint], None]
+
+
+@dataclass
+class _Request:
+    """One caller's wish for the next step, and how far that step has come."""
+
+    on_batch: Listener
+    on_step: Listener
+    has_batch: bool = False
+    weights: "_WeightSample | None" = None
+    losses: list[float] | None = None
+    backward_losses: list[float] = field(default_factory=list)
+
+
+class _WeightSample:
+    """A few of the weights that are being trained, as they stand before a step."""
+
+    def __init__(self, trainer: Trainer) -> None:
+        trained = [each for each in _trained_parameters(trainer) if each.is_floating_point()]
+        self._parameters = trained[:: 1 + len(trained) // _MAX_PARAMETERS]
+        self._before = self._read()
+
+    def update(self) -> list[list[float]]:
+        pairs = zip(self._before, self._read(), strict=False)
+        return [[new - old, spacing] if math.isfinite(new - old) else [0.0, 0.0] for (old, spacing), (new, _) in pairs]
+
+    def _read(self) -> list[tuple[float, float]]:
+        values = []
+        for parameter in self._parameters:
+            local = dtensors.local(parameter).detach()
+            if type(local) is torch.Tensor and local.layout == torch.strided and local.numel() and not local.is_meta:
+                epsilon = torch.finfo(local.dtype).eps
+                sample = local.reshape(-1)[:: 1 + local.numel() // _SAMPLES]
+                values += [(value, abs(value) * epsilon) for value in sample.tolist()]
+        return values
+
+
+def _harmless(method: Callable[Concatenate["StepRecorder", P], None]) -> Callable[Concatenate["StepRecorder", P], None]:
+    """A batch or a weight that cannot be read costs the fingerprint, and never the training."""
+
+    def guarded(recorder: "StepRecorder", /, *args: P.args, **kwargs: P.kwargs) -> None:
+        try:
+            method(recorder, *args, **kwargs)
+        except Exception as error:
+            recorder._requests = []
+            log.info(f"Cannot take a fingerprint of this step ({type(error).__name__}).")
+
+    return guarded
+
+
+class StepRecorder(NotPickled):
+    """The caller passes on the hooks of the same names."""
+
+    def __init__(self, trainer: Trainer, exclude: tuple[str, ...], patches: Patches) -> None:
+        self._trainer, self._until_batch = trainer, patches.enter_context(Patches())
+        self._excluded = [pattern for pattern in exclude if pattern.startswith("batch")]
+        self._requests: list[_Request] = []
+
+    def record_next(self, on_batch: Listener, on_step: Listener) -> None:
+        """`on_batch` gets what is known once the next batch is fetched, and `on_step` what the step adds to that."""
+        if not self.awaits_batch:
+            # No hook gets a batch before the script's transforms do, and those cannot run for a job that is stopping.
+            self._until_batch.wrap(self._trainer.precision_plugin, "convert_input", self._convert_input)
+        self._requests.append(_Request(on_batch, on_step))
+
+    @property
+    def is_recording(self) -> bool:
+        return bool(self._requests)
+
+    @property
+    def awaits_batch(self) -> bool:
+        return any(not request.has_batch for request in self._requests)
+
+    def fetch_batch(self) -> None:
+        """For a fit that stops at this boundary: takes its next batch from the loaders, and trains on nothing."""
+        fetcher = self._trainer.fit_loop._data_fetcher
+        if fetcher is not None and hasattr(fetcher, "batches"):  # Otherwise `training_step` fetches for itself.
+            self._note_batch(next(fetcher)[0])
+
+    @_harmless
+    def on_before_backward(self, loss: torch.Tensor) -> None:
+        for request in self._requests:
+            if request.losses is None and len(request.backward_losses) < _MAX_LOSSES:
+                request.backward_losses.append(_number(loss))
+
+    @_harmless
+    def on_train_batch_end(self, outputs: object, batch: object, *, ends_step: bool) -> None:
+        if self.awaits_batch:  # With `dataloader_iter`, the batch is known only now.
+            self._note_batch(batch)
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        for request in self._requests:
+            if request.losses is None:
+                request.losses = [_number(loss)] if isinstance(loss, torch.Tensor) else request.backward_losses
+        requests, self._requests = (self._requests, []) if ends_step else ([], self._requests)
+        for request in requests:
+            assert request.weights
+            request.on_step(
+                {"losses": request.losses or [], "tolerance": self._tolerance(), "update": request.weights.update()}
+            )
+
+    def _convert_input(self, convert: Callable[[object], object], batch: object) -> object:
+        if self._trainer.training and self.awaits_batch:
+            self._note_batch(batch)
+        return convert(batch)
+
+    @_harmless
+    def _note_batch(self, batch: object) -> None:
+        self._until_batch.close()
+        trainer, device = self._trainer, self._trainer.strategy.root_device
+        states = {**generators.capture_globals(), "the accelerator": generators.capture_device(device)}
+        fingerprint: Fingerprint = {
+            "batch": self._digest(batch),
+            "counters": self._counters(),
+            "rates": [float(group["lr"]) for group in _groups(trainer) if _is_number(group.get("lr"))],
+            "generators": {name: f"{digest(state):x}" for name, state in states.items()},
+            "hardware": _hardware(device),
+            "is_deterministic": torch.are_deterministic_algorithms_enabled(),
+        }
+        weights = _WeightSample(trainer)
+        for request in self._requests:
+            if not request.has_batch:
+                request.has_batch, request.weights = True, weights
+                request.on_batch(fingerprint)
+
+    def _digest(self, batch: object) -> BatchDigest:
+        patterns = [each for pattern in self._excluded for each in (pattern, f"{pattern}.*")]
+        return digest_batch(batch, lambda name: any(fnmatchcase(name, pattern) for pattern in patterns))
+
+    def _counters(self) -> dict[str, float]:
+        """State that one step's loss and update do not show."""
+        trainer = self._trainer
+        counters: dict[str, float] = {
+            "global_step": trainer.global_step,
+            "current_epoch": trainer.current_epoch,
+            "the number of trained parameters": len(_trained_parameters(trainer)),
+            **{f"the count of values in {name}": count for name, count in metrics.update_counts(trainer).items()},
+        }
+        for index, config in enumerate(trainer.lr_scheduler_configs):
+            if _is_number(steps := getattr(config.scheduler, "last_epoch", None)):
+                counters[f"the step of scheduler {index}"] = float(steps)  # type: ignore[arg-type]
+        return counters
+
+    def _tolerance(self) -> float:
+        trainer, precision = self._trainer, str(self._trainer.precision)
+        dtypes = {each.dtype for each in trainer.lightning_module.parameters() if each.is_floating_point()}
+        if "bf16" in precision or "engine" in precision or torch.get_float32_matmul_precision() == "medium":
+            dtypes.add(torch.bfloat16)
+        if "16" in precision or trainer.strategy.root_device.type != "cpu":
+            dtypes.add(torch.float16)  # TF32 has as many digits.
+        return max([TIGHT_TOLERANCE, *(2.5 * torch.finfo(dtype).eps for dtype in dtypes)])
+
+
+def _groups(trainer: Trainer) -> list[dict[str, Any]]:
+    return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
+
+
+def _trained_parameters(trainer: Trainer) -> list[torch.Tensor]:
+    found = (each for group in _groups(trainer) for each in group["params"])
+    return [each for each in found if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
+
+
+def _is_number(value: object) -> bool:
+    return isinstance(value, Real) or (isinstance(value, torch.Tensor) and value.numel() == 1)
+
+
+def _number(loss: torch.Tensor) -> float:
+    return float(dtensors.local(loss).detach().real.cpu().double().sum())
+
+
+def _hardware(device: torch.device) -> str:
+    if device.type == "cuda":
+        name = torch.cuda.get_device_name(device)
+    elif device.type == "cpu":
+        name = f"{torch.get_num_threads()} {torch.backends.cpu.get_cpu_capability()} threads"
+    else:
+        name = device.type
+    return f"{name} with torch {torch.__version__}"
