@@ -3,11 +3,11 @@ TORCH ?= torch==2.13.0
 BIN := .venv/bin
 OLDER_LIGHTNING := 2.4.0 2.5.6
 QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/manager tests/platforms/test_job_ids.py \
-	tests/lightning/test_private_api.py tests/state/test_attributes.py \
+	tests/lightning/test_private_api.py tests/state/test_attributes.py tests/checks/test_batches.py \
 	tests/fit/test_controller.py tests/test_callback.py tests/test_fixtures.py \
 	tests/test_patches.py tests/test_structure.py
 
-.PHONY: demo test test-quick test-older-lightning test-libraries test-clusters lint soak bench servers
+.PHONY: demo test test-quick test-older-lightning test-libraries test-launchers test-clusters lint soak bench servers
 
 demo: .venv/installed
 	$(BIN)/lightning-preempt demo
@@ -25,6 +25,9 @@ test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%
 
 test-libraries: .tools/libraries/installed
 	LIBRARIES=1 .tools/libraries/bin/pytest -n 2 tests/libraries $(ARGS)
+
+test-launchers: .venv/dev-installed
+	LAUNCHERS=1 $(BIN)/pytest -n 2 tests/cli/test_rehearse_command.py $(ARGS)
 
 test-clusters: .venv/dev-installed .tools/ray
 	tests/clusters/run.sh

@@ -37,7 +37,7 @@ _BETWEEN_RUNS = {
     Quantity.UPDATE: f"the optimizer or a callback draws from an unseeded source. {_SEED_IT}",
 }
 OF_OTHER_START = f"the model is built before the script seeds, or it does not seed. {_SEED_IT}"
-OF_SAVING = "on_save_checkpoint or a state_dict changes something that cannot be undone, such as a global. Make it change nothing"
+OF_SAVING = "on_save_checkpoint or a state_dict changes what we cannot undo, such as a global. Make it change nothing"
 OF_NO_RESUME = "auto_resume is off, or job_id or name is new at each launch. Make them the same for every attempt"
 OF_ROUNDING = (
     "kernels that are not deterministic, or sums in another order, since the difference is only rounding. Pass "
