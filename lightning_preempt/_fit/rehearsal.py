@@ -72,9 +72,9 @@ class Witness(Callback):
     """Reports every batch, carries out the plan's interruption, and holds the script still at the end."""
 
     def __init__(self, trainer: Trainer, settings: Settings, plan: Plan, fit: ProtectedFit | None) -> None:
-        self._trainer, self._exclude, self._plan, self._fit = trainer, settings.exclude_state, plan, fit
+        self._trainer, self._plan, self._fit = trainer, plan, fit
         self._began: float | None = time.monotonic()  # Until the start is reported.
-        self._patches = Patches()
+        self._recorder = StepRecorder(trainer, settings.exclude_state, Patches())
         self._steps = 0
         self._steps_at_interruption: int | None = None
         self._warnings = _WarningReporter(plan)
@@ -133,8 +133,8 @@ class Witness(Callback):
         return self._trainer.fit_loop.total_batch_idx + 1
 
     def _record_next(self) -> None:
-        self._patches.close()
-        self._recorder, self._fingerprint = StepRecorder(self._trainer, self._exclude, self._patches), Fingerprint()
+        self._recorder.cancel()
+        self._fingerprint = Fingerprint()
         self._recorder.record_next(self._fingerprint.update, self._fingerprint.update)
 
     def _interrupt_if_due(self) -> None:
@@ -202,4 +202,5 @@ class _WarningReporter(logging.Handler):
         self._plan = plan
 
     def emit(self, record: logging.LogRecord) -> None:
-        self._plan.report({"kind": "warning", "text": record.getMessage()})
+        if record.module != "resume_check":  # The rehearsal makes the same comparison, and more.
+            self._plan.report({"kind": "warning", "text": record.getMessage()})

@@ -24,7 +24,7 @@ _TRAINER_ARGUMENTS = {
 def trainer_arguments(trainer: Trainer) -> Choices:
     """Call before a hook or a restore can change them."""
     return {
-        f"the Trainer's {name}": (reach, str(getattr(trainer, name)))
+        f"the Trainer's {name}": (reach, str(getattr(trainer, name, None)))
         for reach, names in _TRAINER_ARGUMENTS.items()
         for name in names.split()
     }

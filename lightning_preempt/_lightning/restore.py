@@ -29,7 +29,8 @@ from lightning_preempt._state.attributes.backup import Backup
 from lightning_preempt._state.attributes.changes import Place
 from lightning_preempt._state.attributes.state import Outcome
 from lightning_preempt._state.generators import GeneratorStates, reseed
-from lightning_preempt._state.module import StepOutputs, restore_outputs
+from lightning_preempt._state.module import StepOutputs, named_parameters, restore_outputs
+from lightning_preempt._state.optimizers import recast
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.settings import Effects
 
@@ -88,6 +89,9 @@ class Restore:
 
     def prepare_optimizers(self) -> None:
         """Just before Lightning loads them."""
+        live = named_parameters(self._trainer.lightning_module)
+        dtypes = {saved.dtype: live[name].dtype for name, saved in self._weights.items() if name in live}
+        self.checkpoint["optimizer_states"] = recast(self.checkpoint["optimizer_states"], dtypes)
         layout = None if self._restructured else self._saved["optimizer_layout"]
         self._state.optimizers.hand_to_lightning(self.checkpoint, self._saved.get("optimizers"), layout)
 

@@ -69,7 +69,7 @@ def _harmless(method: Callable[Concatenate["StepRecorder", P], None]) -> Callabl
         try:
             method(recorder, *args, **kwargs)
         except Exception as error:
-            recorder._requests = []
+            recorder.cancel()
             log.info(f"Cannot take a fingerprint of this step ({type(error).__name__}).")
 
     return guarded
@@ -89,6 +89,10 @@ class StepRecorder(NotPickled):
             # No hook gets a batch before the script's transforms do, and those cannot run for a job that is stopping.
             self._until_batch.wrap(self._trainer.precision_plugin, "convert_input", self._convert_input)
         self._requests.append(_Request(on_batch, on_step))
+
+    def cancel(self) -> None:
+        self._requests = []
+        self._until_batch.close()
 
     @property
     def is_recording(self) -> bool:

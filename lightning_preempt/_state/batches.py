@@ -115,8 +115,8 @@ def _members(value: Any) -> list[tuple[object, object]]:
     if isinstance(value, set | frozenset):
         return [(None, held) for held in sorted(value, key=ascii)]
     if isinstance(value, list | tuple | deque):
-        keys = getattr(value, "_fields", range(len(value)) if len(value) <= _MAX_TUPLE else ())
-        return list(itertools.zip_longest(keys, value))
+        has_fields = len(value) <= _MAX_TUPLE and not all(isinstance(held, str | int | float) for held in value)
+        return list(itertools.zip_longest(getattr(value, "_fields", range(len(value) * has_fields)), value))
     if hasattr(type(value), "__array__") or hasattr(type(value), "__array_interface__"):  # A data frame, an image.
         if math.prod(getattr(value, "shape", ())) > _MAX_ITEMS:
             return []

@@ -1,10 +1,11 @@
 """What an optimizer's state_dict lacks: which parameters its groups hold, its state's dtypes, and ZeRO's partition."""
 
 import itertools
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
+from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import Optimizer
 
 from lightning_preempt._io import dtensors
@@ -41,6 +42,16 @@ def fits(optimizer: Optimizer, saved: dict[str, Any]) -> bool:
     return [len(group["params"]) for group in optimizer.param_groups] == [
         len(group["params"]) for group in saved["param_groups"]
     ]
+
+
+def recast(states: list[StateTree], dtypes: Mapping[torch.dtype, torch.dtype]) -> list[StateTree]:
+    """Where the weights have another dtype than they had, state that was in theirs follows them."""
+    if not (changed := {old: new for old, new in dtypes.items() if old != new}):
+        return states
+    cast: list[StateTree] = apply_to_collection(
+        states, torch.Tensor, lambda each: each.to(changed.get(each.dtype, each.dtype)) if each.dim() else each
+    )
+    return cast
 
 
 def put_back(optimizer: Optimizer, saved: dict[str, Any]) -> None:

@@ -57,6 +57,8 @@ def test_training_goes_on_and_saving_resumes(kind, fault, start_server, open_pla
 def test_training_does_not_wait_for_a_failing_store(tmp_path):
     def hang_after_one_error(trainer):
         def write(self, path, chunks):
+            if "_checkpoints" not in path:
+                return
             if not manager_of(trainer).status().is_store_failing:
                 raise OSError(errno.EIO, "Input/output error")
             wait_until(lambda: trainer.global_step == 12)
@@ -160,8 +162,9 @@ def test_bytes_harmed_on_the_way_are_read_again(tmp_path):
 def test_write_that_hangs_is_never_committed_behind_its_back(tmp_path):
     def hang_once(trainer):
         def write(self, path, chunks):
-            Folder._write = original
-            wait_until(lambda: trainer.global_step == 12)
+            if "_checkpoints" in path:
+                Folder._write = original
+                wait_until(lambda: trainer.global_step == 12)
             original(self, path, chunks)
 
         settle(trainer)

@@ -188,5 +188,5 @@ def test_pruning_synced_files_lists_each_folder_once(tmp_path, monkeypatch):
     manager.load_latest()
     manager.claim({}, OneFile())
     save(manager, 1, 2)
-    assert listed == {"_checkpoints": 1, "_attempts": 1, "_files": 1}
+    assert listed == {"_checkpoints": 1, "_attempts": 1, "_files": 1, "_fingerprints": 1}
     assert len(list((tmp_path / JOB / "_files").iterdir())) == 1

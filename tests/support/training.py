@@ -127,8 +127,9 @@ def manager_of(trainer):
 
 
 def settle(trainer):
-    """Waits for the save in flight."""
+    """Waits for the save in flight, and for the fingerprints."""
     assert manager_of(trainer).wait(60)
+    preempt_of(trainer)._fit.controller.check.wait(60)
 
 
 def kill_at(step, hook="on_train_batch_end"):

@@ -63,7 +63,10 @@ class Rehearsal:
         if difference := self._interrupt_and_compare(reference, interruptions):
             result.verdict, result.difference = "inexact", difference
         if fields := sorted(reference.volatile_fields):
-            result.notes.append(f"Left out {listed(fields, separator=', ')}: it never repeats, and had no effect.")
+            result.notes.append(
+                f"Left out {listed(fields, separator=', ')}: it never repeats, and had no effect. Name it in "
+                "exclude_state=, or a resume after SIGTERM will warn of it."
+            )
         missed = ["an epoch's end"] * (batches[0]["epoch"] == batches[-1]["epoch"])
         missed += ["a validation"] * (not validated and not calm.end["has_finished"])
         if missed and not difference:
