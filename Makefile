@@ -1,5 +1,6 @@
 PYTHON ?= python3
 TORCH ?= torch==2.13.0
+GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
 OLDER_LIGHTNING := 2.4.0 2.5.6
 QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/manager tests/platforms/test_job_ids.py \
@@ -7,7 +8,7 @@ QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/
 	tests/fit/test_controller.py tests/test_callback.py tests/test_fixtures.py \
 	tests/test_patches.py tests/test_structure.py
 
-.PHONY: demo test test-quick test-older-lightning test-libraries test-launchers test-clusters lint soak bench servers
+.PHONY: demo test test-quick test-older-lightning test-libraries test-launchers test-sharded test-gpu gpu-packages test-clusters lint soak bench servers
 
 demo: .venv/installed
 	$(BIN)/lightning-preempt demo
@@ -26,8 +27,24 @@ test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%
 test-libraries: .tools/libraries/installed
 	LIBRARIES=1 .tools/libraries/bin/pytest -n 2 tests/libraries $(ARGS)
 
-test-launchers: .venv/dev-installed
-	LAUNCHERS=1 $(BIN)/pytest -n 2 tests/cli/test_rehearse_command.py $(ARGS)
+test-launchers: .venv/dev-installed servers
+	LAUNCHERS=1 $(BIN)/pytest -n 2 tests/cli/test_rehearse_command.py tests/cli/test_demo.py \
+		tests/lightning/test_launchers.py $(ARGS)
+
+test-sharded: .venv/dev-installed
+	SHARDED=1 $(BIN)/pytest -n 2 tests/sharded tests/lightning/test_strategies.py $(ARGS)
+
+# With the machine's own Python and torch. It installs nothing, so run `make gpu-packages` first, where there is a network.
+test-gpu: export PYTHONPATH := $(CURDIR):$(CURDIR)/.tools/gpu
+test-gpu:
+	$(PYTHON) -m pytest -n 4 --confcutdir tests/gpu tests/gpu $(ARGS)
+	$(PYTHON) -m benchmarks.device
+
+gpu-packages:
+	rm -rf .tools/gpu
+	$(PYTHON) -m pip install --quiet --no-deps --no-compile --only-binary :all: --target .tools/gpu \
+		--python-version $(GPU_PYTHON_VERSION) --platform manylinux_2_28_x86_64 --platform manylinux2014_x86_64 \
+		--requirement tests/gpu/requirements.txt
 
 test-clusters: .venv/dev-installed .tools/ray
 	tests/clusters/run.sh
@@ -50,7 +67,7 @@ bench: .venv/dev-installed servers
 	touch $@
 
 .venv/dev-installed: .venv/installed
-	$(BIN)/pip install --quiet --editable '.[dev]'
+	DS_BUILD_OPS=0 $(BIN)/pip install --quiet --editable '.[dev]'
 	touch $@
 
 # A server that cannot be installed is no error here. Its tests skip with the reason, and fail where CI is set.

@@ -29,7 +29,7 @@ BENCHMARKS = {
     "step": partial(fits.step_overhead, ranks=1, pause=0),
     "agreement": partial(fits.step_overhead, ranks=2, pause=0.05),
     "cadence": fits.default_cadence,
-    "sharded-memory": fits.sharded_memory,
+    **{f"memory-{name}": partial(fits.sharded_memory, name) for name in ("fsdp2", "fsdp", "zero2", "zero3")},
     "loss-curve": charts.loss_curve,
 }
 

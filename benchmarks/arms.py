@@ -72,7 +72,8 @@ class Arm:
 
 class Dcp:
     def __init__(self):
-        self.stager = DefaultStager(StagingOptions(False, False, False, False))
+        self.stager = DefaultStager(StagingOptions(torch.cuda.is_initialized(), False, False, False))
+        self.stager._state_dict_stager.close = lambda: None  # Torch 2.11 would make it unusable after one save.
 
     def save(self, state, path):
         writer = FsspecWriter(path, sync_files=False) if "://" in path else dcp.FileSystemWriter(path)
@@ -91,7 +92,7 @@ class BareCopy:
     buffers = load = None
 
     def save(self, state, path):
-        self.buffers = self.buffers or [torch.empty_like(tensor) for tensor in tree_leaves(state)]
+        self.buffers = self.buffers or [torch.empty(each.shape, pin_memory=each.is_cuda) for each in tree_leaves(state)]
         for buffer, tensor in zip(self.buffers, tree_leaves(state), strict=True):
             buffer.copy_(tensor)
 

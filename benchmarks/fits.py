@@ -16,10 +16,12 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.tools import MIB, bucket, in_own_process, peak_memory, timed
 from lightning_preempt import PreemptCheckpoint
 from lightning_preempt._fit.controller import SaveController
+from lightning_preempt._lightning.restore import Restore
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._store.backends import Folder
 from lightning_preempt._store.buckets import Bucket
 from tests.support.processes import Launch, note
+from tests.support.sharded import DeepSpeed, Fsdp
 
 
 class Stack(L.LightningModule):
@@ -40,7 +42,7 @@ class Stack(L.LightningModule):
 
     def training_step(self, batch):
         time.sleep(self.pause) if self.pause else None
-        return self.layers(torch.rand(self.rows, self.shape[1])).square().mean()
+        return self.layers(torch.rand(self.rows, self.shape[1], device=self.device)).square().mean()
 
     def configure_optimizers(self):
         return torch.optim.Adam([parameter for parameter in self.parameters() if parameter.requires_grad], lr=1e-5)
@@ -65,8 +67,8 @@ def fit(model, *callbacks, ranks=1, **settings):
         "enable_progress_bar": False,
         "enable_model_summary": False,
     }
-    settings = {"devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", **quiet, **settings}
-    L.Trainer(accelerator="cpu", callbacks=list(callbacks), **settings).fit(model)
+    settings = {"accelerator": "cpu", "devices": ranks, "strategy": "ddp" if ranks > 1 else "auto", **quiet, **settings}
+    L.Trainer(callbacks=list(callbacks), **settings).fit(model)
 
 
 def count_bytes(owner, method, size):
@@ -174,8 +176,15 @@ def kept_checkpoints():
     return {count: measure(count) for count in (100, 1000)}
 
 
-def sharded_memory(ranks=4):
+def sharded_memory(strategy, ranks=4):
     """The most memory that a rank takes to save and to load, above what it had just before."""
+
+    strategies = {
+        "fsdp2": lambda: ModelParallelStrategy(ranks, 1),
+        "fsdp": lambda: Fsdp(auto_wrap_policy={torch.nn.Linear}),
+        "zero2": lambda: DeepSpeed(stage=2),
+        "zero3": lambda: DeepSpeed(stage=3),
+    }
 
     def main():
 
@@ -191,14 +200,17 @@ def sharded_memory(ranks=4):
 
         watched(SaveController, "_finish")
         watched(CheckpointManager, "load_latest")
-        fit(
-            Stack(16, 2048), PreemptCheckpoint(root), ranks=ranks, max_steps=1, strategy=ModelParallelStrategy(ranks, 1)
-        )
+        watched(Restore, "prepare_optimizers")
+        fit(Stack(16, 2048), PreemptCheckpoint(root), ranks=ranks, max_steps=1, strategy=strategies[strategy]())
 
     with tempfile.TemporaryDirectory() as root:
         saving, loading = Launch(main, ranks).ok(), Launch(main, ranks).ok()
         state = sum(path.stat().st_size for path in Path(root).rglob("*.safetensors")) / MIB
-    peaks = {"saving MiB": (saving, "_finish"), "loading MiB": (loading, "load_latest")}
+    peaks = {
+        "saving MiB": (saving, "_finish"),
+        "loading MiB": (loading, "load_latest"),
+        "optimizer's own MiB": (loading, "prepare_optimizers"),
+    }
     return {
         "state MiB": state,
         **{name: max(dict(run.events(r))[key] for r in range(ranks)) for name, (run, key) in peaks.items()},

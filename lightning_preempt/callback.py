@@ -16,7 +16,7 @@ from lightning_preempt._fit.ckpt_path import accept_for_evaluation
 from lightning_preempt._fit.protected_fit import ProtectedFit
 from lightning_preempt._lightning.isolation import isolate
 from lightning_preempt._lightning.snapshot import Boundary
-from lightning_preempt._lightning.workarounds import is_accumulating, is_trial_run
+from lightning_preempt._lightning.workarounds import is_trial_run
 from lightning_preempt._patches import Patches
 from lightning_preempt._store import urls
 from lightning_preempt._store.clients import require_driver
@@ -155,7 +155,7 @@ class PreemptCheckpoint(Callback):
     ) -> None:
         """Does nothing on other steps."""
         if (fit := self._fit) and fit.recorder.is_recording:
-            fit.recorder.on_train_batch_end(outputs, batch, ends_step=not is_accumulating(fit.trainer))
+            fit.recorder.on_train_batch_end(outputs, batch, ends_step=not fit.loop.state.strategy.is_accumulating())
 
     def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
         """A preemption does not wait for a long validation to end."""

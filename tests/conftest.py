@@ -83,3 +83,9 @@ def impatient(monkeypatch):
 
     for name in ("DEFAULT_RETRIES", "FEW_RETRIES"):
         monkeypatch.setattr(store, name, store.RetryPolicy(seconds=2, tries=3, first_pause=0.001))
+
+
+@pytest.fixture
+def slow_steps(monkeypatch):
+    """The ranks then meet at every step, so a test can name the step at which they act on one rank's news."""
+    monkeypatch.setattr("lightning_preempt._fit.controller.SLOW_STEP_SECONDS", 0.0)

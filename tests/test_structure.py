@@ -61,6 +61,10 @@ def test_looking_at_a_store_does_not_import_torch(tmp_path):
     subprocess.run([sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)"], check=True, cwd=tmp_path)
 
 
+def test_deepspeed_is_never_imported():
+    assert [module for _, module in imports() if module.partition(".")[0] == "deepspeed"] == []
+
+
 def test_every_public_name_exists():
     assert all(hasattr(lightning_preempt, name) for name in lightning_preempt.__all__)
 

@@ -34,6 +34,7 @@ class Fingerprint(TypedDict, total=False):
     losses: list[float]
     tolerance: float  # The relative error that other kernels may cause at this precision.
     update: list[list[float]]  # For a sample of the weights: the change, and the spacing of floats there.
+    weights: str  # A digest of many more, after the step.
 
 
 class Quantity(enum.IntEnum):
@@ -97,7 +98,12 @@ def _compare(before: Fingerprint, now: Fingerprint) -> Iterator[Finding]:
     if before.get("rates") and "rates" in now:
         yield _compare_numbers(Quantity.RATES, before["rates"], now["rates"], 1e-6, 0.0)
     if before.get("update") and "update" in now:
-        yield _compare_updates(before["update"], now["update"], tolerance)
+        finding = _compare_updates(before["update"], now["update"], tolerance)
+        yield (
+            finding
+            if before["weights"] == now["weights"]
+            else finding._replace(match=max(finding.match, Match.ROUNDING))
+        )
 
 
 def _tolerance(before: Fingerprint, now: Fingerprint) -> float:

@@ -10,6 +10,7 @@ from lightning_preempt._checks.fingerprint import Fingerprint
 from lightning_preempt._errors import ConfigurationError
 
 VARIABLE = "LIGHTNING_PREEMPT_REHEARSAL"  # Private: the folder of one launch.
+CREDENTIALS = "credentials"  # A pipe in the scratch folder, so that they never lie on a disk.
 _HOLD_SECONDS = 120.0
 
 
@@ -69,11 +70,6 @@ class Plan(NamedTuple):
     def machine(self) -> Path:
         """Takes the run's logs and `.ckpt` files. It is emptied for each launch, as a new machine would be."""
         return self.scratch / "machine"
-
-    @property
-    def credentials(self) -> Path:
-        """A pipe, so that they never lie on a disk."""
-        return self.scratch / "credentials"
 
     @property
     def file(self) -> Path:

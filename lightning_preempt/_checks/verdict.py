@@ -77,6 +77,15 @@ def judge(step: int, results: Sequence[RankResult]) -> Verdict:
     )
 
 
+def without_names(result: RankResult) -> RankResult:
+    """For the store, since a batch's keys may be part of a sample."""
+    findings = [
+        each._replace(detail="some of the batch") if each.quantity is Quantity.DATA else each
+        for each in result.findings
+    ]
+    return result._replace(findings=findings)
+
+
 def _agreement(step: int, results: Sequence[RankResult]) -> Verdict:
     findings = [finding for result in results for finding in result.findings]
     *most, last = (_COMPARED[quantity] for quantity in sorted({finding.quantity for finding in findings}))

@@ -15,7 +15,7 @@ from lightning_preempt._fit.protected_fit import ProtectedFit
 from lightning_preempt._fit.resume_check import ResumeCheck
 from lightning_preempt._fit.sequence import Training
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
-from lightning_preempt._lightning.choices import code_and_workers, trainer_arguments
+from lightning_preempt._lightning.choices import changed_hyperparameters, code_and_workers, trainer_arguments
 from lightning_preempt._lightning.launchers import allow_saved_config
 from lightning_preempt._log import counted, log, printable
 from lightning_preempt._manager.manager import CheckpointManager
@@ -91,8 +91,10 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
     fit.cleanup.callback(fit.controller.close)
 
     # 5. The check. It ends after the first step.
-    if manager.search.name and loop.report:
-        changes_made = [Change(Quantity.DATA, "the hyperparameters")] * bool(identity.changed_hyperparameters())
+    if manager.search.name and loop.report and identity.stored:
+        changes_made = changed_hyperparameters(
+            trainer, identity.stored["hyperparameters"], identity.record["hyperparameters"]
+        )
         changes_made += [Change(Quantity.COUNTERS, name) for name in loop.report.kept_settings]
         check.expect(manager.search.name, changes_made, is_resized=loop.report.is_resized)
 

@@ -72,6 +72,9 @@ def _about_set_up(trainer: Trainer, identity: TrainingIdentity) -> list[Caveat]:
         caveats.append(f"torch had {before['threads']} threads and has {now['threads']}, so it sums in another order")
     if not is_on_cpu and not torch.are_deterministic_algorithms_enabled():
         caveats.append("kernels may be nondeterministic without Trainer(deterministic=True)")
+    recurrent = (each for each in trainer.lightning_module.modules() if isinstance(each, torch.nn.RNNBase))
+    if not is_on_cpu and torch.backends.cudnn.enabled and any(rnn.dropout and rnn.num_layers > 1 for rnn in recurrent):
+        caveats.append("cuDNN keeps an RNN's dropout state to itself, so use nn.Dropout between single layers")
     if validates_by_clock(trainer):
         caveats.append("validation is due by the clock")
     return caveats

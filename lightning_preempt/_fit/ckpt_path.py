@@ -14,7 +14,6 @@ from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.strategies import StrategyAdapter, adapter_for
 from lightning_preempt._patches import Patches
 from lightning_preempt._settings import Settings
-from lightning_preempt._state.module import align_compiled_names
 from lightning_preempt._store import urls
 from lightning_preempt._store.store import Store
 from lightning_preempt.checkpoint_io import ShardedCheckpointIO
@@ -34,10 +33,9 @@ def accept_for_evaluation(trainer: Trainer, settings: Settings, patches: Patches
         load_ordinary: Callable[..., StateTree], path: str, *args: object, **kwargs: object
     ) -> StateTree:
         # Each rank loads alone and gets rank 0's state, as from an ordinary checkpoint.
-        target = LoadTarget(strategy.templates(), Script(trainer, ()).classes())
+        target = LoadTarget(strategy.templates(), Script(trainer, strategy, ()).classes())
         if checkpoint := _load_if_ours(path, settings, Ranks(), target):
             state = without_our_keys(checkpoint.state)
-            align_compiled_names(state, trainer.lightning_module)
             strategy.accept_local_state(state, patches)
         else:
             state = load_ordinary(path, *args, **kwargs)

@@ -5,6 +5,7 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple, NoReturn
 
+from lightning_preempt._errors import PreemptError
 from lightning_preempt._fit.identity import IdentityRecord
 from lightning_preempt._fit.resume_check import ResumeCheck
 from lightning_preempt._fit.shutdown import Shutdown
@@ -12,7 +13,7 @@ from lightning_preempt._fit.validation import ValidationWatcher
 from lightning_preempt._io.flatten import gc_paused
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.ranks import Ranks
-from lightning_preempt._lightning import metrics, workarounds
+from lightning_preempt._lightning import metrics
 from lightning_preempt._lightning.snapshot import Boundary, TrainerState
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import SavePolicy
@@ -22,6 +23,7 @@ from lightning_preempt._store.names import CheckpointName
 
 SHORT_VALIDATION_SECONDS = 1.0  # A preemption can wait for the end of one like this.
 LONG_VALIDATION_SECONDS = 30.0  # One that lasts this long gets a checkpoint, due or not.
+SLOW_STEP_SECONDS = 1.0
 _POLL_SECONDS = 0.05
 
 
@@ -61,6 +63,7 @@ class SaveController:
         self.check, self._first_batch = check, self._trainer.fit_loop.total_batch_idx
         self._unfollowed: list[CheckpointName] = []  # Saves since the last batch.
         self._saved_place: tuple[int, Boundary] | None = None
+        self._step_seconds = math.inf  # Of all the batches since the last chance to meet.
         self._has_recorded_end = self._is_stopping = False
         self._watcher: ValidationWatcher | None = None
         self._validation_began: float | None = None
@@ -69,14 +72,17 @@ class SaveController:
     def on_boundary(self, boundary: Boundary) -> None:
         self._saved_place = self._saved_place or self._place(boundary)
         self.policy.note_step(is_uploading=self.manager.is_saving, is_typical=self._validation_began is None)
+        self._step_seconds += self.policy.last_step_seconds
         self._after_validation()
-        is_accumulating = workarounds.is_accumulating(self._trainer)
+        is_accumulating = self._state.strategy.is_accumulating()
         if boundary is Boundary.END or (self._place(boundary)[0] > self._first_batch and not is_accumulating):
             self.check.conclude()
         if boundary is Boundary.END:
             self._finish()
         elif boundary is Boundary.VALIDATION:
-            self._before_validation()
+            if self._state.strategy.saves_within_accumulation or not is_accumulating:
+                self._before_validation()
+            self._validation_began = time.monotonic()
         else:
             if not is_accumulating:
                 self._before_batch()
@@ -99,8 +105,11 @@ class SaveController:
         self.check.wait()
 
     def _before_batch(self) -> None:
+        is_step_due = self.policy.is_step_due(self._trainer.global_step)
+        if not (is_step_due or self._ranks.should_meet(has_news=self._has_news())):
+            return
         agreed = self._agree()
-        if is_step_due := self.policy.is_step_due(self._trainer.global_step):
+        if is_step_due:
             agreed = self._await_upload(agreed, math.inf)
         if agreed.must_stop:
             self._save_and_stop(Boundary.BATCH, agreed)
@@ -124,7 +133,6 @@ class SaveController:
                 is_uploading=lambda: self.manager.is_saving,
                 exit_now=lambda level: self._shutdown.exit_now(level, self._record_preemption()),
             )
-        self._validation_began = time.monotonic()
 
     def _after_validation(self) -> None:
         if self._validation_began is not None:
@@ -150,7 +158,7 @@ class SaveController:
     def _save(self, boundary: Boundary) -> Callable[[], None]:
         """Captures and copies the state. Calling the result starts the upload."""
         trainer, began, place = self._trainer, time.monotonic(), self._place(boundary)
-        state = self._state.capture(boundary)
+        state = self._state.capture(boundary, self._ranks)
         state[KEY]["identity"] = self._identity
         summary: Summary = {
             "step": trainer.global_step,
@@ -159,7 +167,7 @@ class SaveController:
             "trained_seconds": self.policy.trained_seconds,
             "attempt": self.policy.totals(saves_to_come=1),
         }
-        pending = self.manager.save(state, summary, trainer.lightning_module.parameters())
+        pending = self.manager.save(state, summary, self._state.strategy.parameters().values())
         stall_seconds = time.monotonic() - began
 
         def start_upload() -> None:
@@ -211,8 +219,23 @@ class SaveController:
             agreed, polls = self._agree(), polls - 1
         return agreed
 
+    def _has_news(self) -> bool:
+        """After a slow step the ranks always meet: the wait costs nothing, and one more step could cost the save."""
+        is_slow, self._step_seconds = self._step_seconds > SLOW_STEP_SECONDS, 0.0
+        mine, _ = self._own_view()
+        return bool(mine.level or mine.is_fatal or (mine.is_time_due and not mine.is_saving) or is_slow)
+
     def _agree(self) -> Agreement:
         """Raises, on all ranks alike, if any has a reason not to train on."""
+        mine, fatal = self._own_view()
+        agreed = Agreement(*self._ranks.maximum(mine))
+        if agreed.is_fatal:
+            if not mine.is_store_failing:
+                self.manager.wait()
+            raise next(filter(None, self._ranks.gather(fatal)))
+        return agreed
+
+    def _own_view(self) -> tuple[Agreement, PreemptError | None]:
         status, is_first = self.manager.status(), self._ranks.rank == 0
         fatal = self.manager.fatal_error(status)
         if is_first and (figures := self.policy.note_status(status)):
@@ -227,12 +250,7 @@ class SaveController:
             is_fatal=fatal is not None,
             last_validation_ms=int(1000 * (self._last_validation_seconds or 0)),
         )
-        agreed = Agreement(*self._ranks.maximum(mine))
-        if agreed.is_fatal:
-            if not status.is_store_failing:
-                self.manager.wait()
-            raise next(filter(None, self._ranks.gather(fatal)))
-        return agreed
+        return mine, fatal
 
     def _can_save(self, boundary: Boundary, agreed: Agreement) -> bool:
         return not agreed.is_saving and (bool(agreed.has_failed) or self._place(boundary) != self._saved_place)

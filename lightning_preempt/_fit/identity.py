@@ -6,9 +6,11 @@ from typing import TypedDict
 import torch
 
 from lightning_preempt._errors import ConfigurationError, IncompatibleCheckpointError
+from lightning_preempt._io.fragments import whole_shape
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.reader import Checkpoint
 from lightning_preempt._lightning.snapshot import TrainerState
+from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._log import listed, printable
 from lightning_preempt._settings import Settings
 from lightning_preempt._state.description import (
@@ -19,7 +21,6 @@ from lightning_preempt._state.description import (
     is_close,
 )
 from lightning_preempt._state.digest import is_array
-from lightning_preempt._state.module import named_parameters
 
 _FIX = "If this is another training, give it its own name=."
 _MAX_WEIGHTS_SAMPLED = 64
@@ -53,8 +54,8 @@ def is_seeded() -> bool:
     return "PL_GLOBAL_SEED" in os.environ or torch.initial_seed() < 1 << 32
 
 
-def describe_weights(module: torch.nn.Module) -> list[float]:
-    parameters = [each for each in module.parameters() if is_array(each)]
+def describe_weights(strategy: StrategyAdapter) -> list[float]:
+    parameters = [each for each in strategy.parameters().values() if is_array(each)]
     return describe_numbers(parameters[:: 1 + len(parameters) // _MAX_WEIGHTS_SAMPLED])
 
 
@@ -68,12 +69,12 @@ class TrainingIdentity:
         self.stored: IdentityRecord | None = None  # Of the checkpoint that this fit resumes.
         self._stored_data: Description = {}  # As that checkpoint's loaders were last made.
         self.record: IdentityRecord = {
-            "parameters": {name: _shape(p) for name, p in named_parameters(module).items()},
+            "parameters": {name: _shape(p) for name, p in state.strategy.parameters().items()},
             "hyperparameters": hyperparameters,
             "seed": conditions["seed"],
             "threads": conditions["threads"],
             "is_seeded": is_seeded(),
-            "starting_weights": describe_weights(module),
+            "starting_weights": describe_weights(state.strategy),
             "ranks": state.trainer.world_size,
         }
 
@@ -128,4 +129,4 @@ class TrainingIdentity:
 
 
 def _shape(parameter: torch.Tensor) -> str:
-    return "lazy" if torch.nn.parameter.is_lazy(parameter) else str(list(parameter.shape))
+    return "lazy" if torch.nn.parameter.is_lazy(parameter) else str(list(whole_shape(parameter)))

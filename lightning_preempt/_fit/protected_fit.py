@@ -40,9 +40,11 @@ class ProtectedFit:
     ) -> None:
         strategy = adapter_for(trainer)
         check_lightning(trainer)
+        strategy.check_settings()
         self.trainer, self.settings = trainer, settings
         with ExitStack() as cleanup:
-            self.ranks = Ranks.join(launchers.collective_timeout(trainer)) if trainer.world_size > 1 else Ranks()
+            timeout, device = launchers.collective_timeout(trainer), trainer.strategy.root_device
+            self.ranks = Ranks.join(timeout, device) if trainer.world_size > 1 else Ranks()
             cleanup.callback(self.ranks.leave)
             self.cloud = notices.choose_cloud(settings.notices)
             self.monitor = PreemptionMonitor(self.cloud if trainer.local_rank == 0 else None)
@@ -50,7 +52,7 @@ class ProtectedFit:
             self.shutdown = Shutdown(trainer, self.ranks, self.monitor, settings.exit_code)
             self.patches = cleanup.enter_context(Patches())
             state = TrainerState(trainer, strategy, settings.exclude_state, self.patches)
-            self.recorder = StepRecorder(trainer, settings.exclude_state, self.patches)
+            self.recorder = StepRecorder(trainer, strategy, settings.exclude_state, self.patches)
             self.loop = FitLoop(trainer, callback, state, self.ranks, self.patches, on_restore, on_boundary)
             launchers.replace_signal_handlers(trainer, self.patches, self.monitor.listen)
             self.cleanup = cleanup.pop_all()

@@ -6,6 +6,7 @@ import pickle
 import signal
 import sys
 import time
+from collections.abc import Callable
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
@@ -15,19 +16,18 @@ import torch
 
 from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._checks.fingerprint import Fingerprint
-from lightning_preempt._checks.plan import Event, Plan, SaveFigures
+from lightning_preempt._checks.plan import CREDENTIALS, Event, Plan, SaveFigures
 from lightning_preempt._fit.protected_fit import ProtectedFit
 from lightning_preempt._io import dtensors
 from lightning_preempt._io.fingerprint import fingerprints
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning.steps import StepRecorder
-from lightning_preempt._lightning.workarounds import is_accumulating
+from lightning_preempt._lightning.strategies import adapter_for
 from lightning_preempt._log import log
 from lightning_preempt._manager.access import check_access
 from lightning_preempt._patches import Patches
 from lightning_preempt._settings import Settings
 from lightning_preempt._state.digest import is_array
-from lightning_preempt._state.weights import live_weights
 from lightning_preempt._store import urls
 from lightning_preempt._store.store import Store
 
@@ -64,7 +64,7 @@ def _lend_credentials(settings: Settings, plan: Plan) -> None:
     """The command deletes the scratch store, and only the script may know how to reach it."""
     options = {**fsspec.config.conf.get(urls.scheme_of(plan.store), {}), **settings.storage_options}
     variables = {name: value for name, value in os.environ.items() if name.startswith(_CLOUD_VARIABLES)}
-    with suppress(Exception), open(os.open(plan.credentials, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
+    with suppress(Exception), open(os.open(plan.scratch / CREDENTIALS, os.O_WRONLY | os.O_NONBLOCK), "wb") as pipe:
         pipe.write(pickle.dumps((options, variables)))
 
 
@@ -74,14 +74,20 @@ class Witness(Callback):
     def __init__(self, trainer: Trainer, settings: Settings, plan: Plan, fit: ProtectedFit | None) -> None:
         self._trainer, self._plan, self._fit = trainer, plan, fit
         self._began: float | None = time.monotonic()  # Until the start is reported.
-        self._recorder = StepRecorder(trainer, settings.exclude_state, Patches())
+        self._strategy = adapter_for(trainer)
+        self._recorder = StepRecorder(trainer, self._strategy, settings.exclude_state, Patches())
         self._steps = 0
         self._steps_at_interruption: int | None = None
         self._warnings = _WarningReporter(plan)
         log.addHandler(self._warnings)
+        if fit:
+            fit.patches.wrap(fit.shutdown, "exit", self._hold_at_exit)
 
     def __reduce__(self) -> tuple[object, ...]:
         return Callback, ()  # A copy of the Trainer takes no part.
+
+    def on_train_start(self, trainer: "pl.Trainer", pl_module: LightningModule) -> None:
+        self._record_next()  # Lightning skips the next hook where a `ckpt_path` lies in mid-epoch.
 
     def on_train_epoch_start(self, trainer: "pl.Trainer", pl_module: LightningModule) -> None:
         self._record_next()
@@ -98,7 +104,7 @@ class Witness(Callback):
     ) -> None:
         self._report_start()
         self._recorder.on_train_batch_end(outputs, batch, ends_step=True)
-        ends_step = not is_accumulating(self._trainer)
+        ends_step = not self._strategy.is_accumulating()
         self._steps += ends_step
         event: Event = {"kind": "batch", "epoch": trainer.current_epoch, "ends_step": ends_step}
         self._report({**event, "fingerprint": self._fingerprint, "weights": self._weights()})
@@ -126,6 +132,7 @@ class Witness(Callback):
 
     def on_exception(self, trainer: "pl.Trainer", pl_module: LightningModule, exception: BaseException) -> None:
         if isinstance(exception, SystemExit) and self._steps_at_interruption is not None:
+            self._report({"kind": "warning", "text": "The script's own handler of SIGTERM exits before we can save."})
             self._hold()
 
     @property
@@ -167,6 +174,11 @@ class Witness(Callback):
         self._report(event)
         self._plan.hold()
 
+    def _hold_at_exit(self, prepare_and_exit: Callable[..., None], *arguments: object) -> NoReturn:
+        with suppress(SystemExit):
+            prepare_and_exit(*arguments)
+        self._hold()
+
     def _await_save(self) -> SaveFigures | None:
         if not (controller := self._fit and self._fit.controller):
             return None
@@ -186,7 +198,7 @@ class Witness(Callback):
         }
 
     def _weights(self) -> dict[str, int]:
-        live = live_weights(self._trainer.lightning_module)
+        live = self._strategy.weights()
         return fingerprints({name: dtensors.local(each).detach() for name, each in live.items() if is_array(each)})
 
     def _report(self, event: Event) -> None:

@@ -44,7 +44,9 @@ class ResumeCheck:
 
         def conclude() -> None:
             mine = verdict.judge_rank(before, now, changes + self._changes_since(before))
-            self._report(verdict.judge(name.step, self._ranks.gather(mine)))
+            results = self._ranks.gather(mine)
+            stored = verdict.judge(name.step, list(map(verdict.without_names, results)))
+            self._report(verdict.judge(name.step, results), stored)
 
         self._conclude = conclude
 
@@ -88,10 +90,10 @@ class ResumeCheck:
         stored = before.get("choices", {})
         return [Change(reach, key) for key, (reach, text) in self._choices.items() if stored.get(key, text) != text]
 
-    def _report(self, result: Verdict) -> None:
+    def _report(self, result: Verdict, stored: Verdict | None = None) -> None:
         if self._ranks.rank == 0:
             (log.warning if result.outcome == "differs" else log.info)(printable(result.message))
-            self._in_background(lambda: self._job.record_check(self._attempt, result.outcome, result.message))
+            self._in_background(lambda: self._job.record_check(self._attempt, *(stored or result)))
 
     def _in_background(self, write: Callable[[], None]) -> None:
         self._writes = [*(each for each in self._writes if not each.done()), in_background(write)]

@@ -50,6 +50,7 @@ class Training:
 
     def __init__(self, state: TrainerState, settings: Settings, ranks: Ranks, identity: TrainingIdentity) -> None:
         self._trainer, self._url, self._is_first_rank = state.trainer, settings.job_url, ranks.rank == 0
+        self._strategy = state.strategy
         # Under `ddp_spawn` the ranks are new for each fit, so what they learn goes through a file.
         self._file = _file_of(settings.origin) if is_child_of_script(state.trainer) else None
         record, limits = identity.record, (state.trainer.max_epochs, state.trainer.max_steps)
@@ -86,7 +87,7 @@ class Training:
 
     def note_finished(self) -> None:
         self._now["is_finished"] = True
-        self._now["final_weights"] = describe_weights(self._trainer.lightning_module)
+        self._now["final_weights"] = describe_weights(self._strategy)
         self._write()
 
     def _follow(self, earlier: _Earlier | None, is_seeded: bool) -> tuple[_Earlier, int | None]:

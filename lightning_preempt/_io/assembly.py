@@ -4,13 +4,14 @@ import math
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
+from itertools import groupby
 from typing import NamedTuple
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from lightning_preempt._io.dtensors import DTensorPart
+from lightning_preempt._io.fragments import Part
 from lightning_preempt._io.plan import region
 from lightning_preempt._io.rebuild import dtype_named
 from lightning_preempt._store.manifest import Piece, StoredTensor
@@ -38,18 +39,22 @@ class _Overlap(NamedTuple):
 class Assembly:
     """The tensors of one load. Of one named in `parts`, only that part is made, and only its shards are needed."""
 
-    def __init__(self, stored: Mapping[str, StoredTensor], parts: Mapping[str, DTensorPart]) -> None:
+    def __init__(self, stored: Mapping[str, StoredTensor], parts: Mapping[str, Part]) -> None:
         self.tensors: dict[str, torch.Tensor] = {}
         self._overlaps: dict[str, list[_Overlap]] = defaultdict(list)
         for name, entry in stored.items():
-            offset, shape = (parts[name].offset, parts[name].shape) if name in parts else (None, entry.shape)
+            part = parts.get(name)
+            shape = part.shape if part else entry.shape
+            origin = (0,) * len(shape)
             tensor = self.tensors[name] = _allocate(shape, dtype_named(entry.dtype))
             if tensor.itemsize != entry.itemsize:
                 raise ValueError(f"{entry.dtype} does not have items of {entry.itemsize} bytes")
             if tensor.numel():
-                items = tensor.view(-1).view(torch.uint8).numpy().reshape(*shape, entry.itemsize)
-                for piece in entry.pieces:
-                    self._note(piece, items, offset or (0,) * len(shape))
+                items = tensor.view(-1).view(torch.uint8).numpy().reshape(-1, entry.itemsize)
+                for before, offset, box in part.boxes(origin, shape) if part else [(0, origin, shape)]:
+                    within = items[before : before + math.prod(box)].reshape(*box, entry.itemsize)
+                    for piece in entry.pieces:
+                        self._note(piece, within, offset)
 
     @property
     def files(self) -> list[str]:
@@ -61,16 +66,20 @@ class Assembly:
     @contextmanager
     def receiving(self, file: str, size: int) -> Iterator[list[memoryview]]:
         """Buffers that span the file, in order. Where a whole piece is wanted, the buffer is the tensor's memory."""
-        buffers, late, end = [], [], 0
-        for overlap in sorted(self._overlaps[file], key=lambda overlap: overlap.piece.start):
-            if overlap.piece.start > end:
-                buffers.append(np.empty(overlap.piece.start - end, np.uint8))
-            elif overlap.piece.start < end:
+        buffers: list[NDArray[np.uint8]] = []
+        late, end = [], 0
+        for piece, group in groupby(
+            sorted(self._overlaps[file], key=lambda each: each.piece.start), lambda each: each.piece
+        ):
+            overlaps = list(group)  # A range of a flattened tensor may want several boxes of one piece.
+            if piece.start > end:
+                buffers.append(np.empty(piece.start - end, np.uint8))
+            elif piece.start < end:
                 raise ValueError("two pieces share bytes")
-            buffers.append(overlap.target if overlap.is_direct else np.empty(overlap.shape, np.uint8))
-            if not overlap.is_direct:
-                late.append((overlap, buffers[-1]))
-            end = overlap.piece.start + buffers[-1].size
+            is_direct = len(overlaps) == 1 and overlaps[0].is_direct
+            buffers.append(overlaps[0].target if is_direct else np.empty(overlaps[0].shape, np.uint8))
+            late += [] if is_direct else [(overlap, buffers[-1]) for overlap in overlaps]
+            end = piece.start + buffers[-1].size
         yield [buffer.reshape(-1).data for buffer in [*buffers, np.empty(size - end, np.uint8)]]
         for overlap, buffer in late:
             np.copyto(overlap.target, buffer[overlap.wanted])

@@ -1,24 +1,31 @@
 """What a copy from a CUDA device needs to run at the speed of the bus."""
 
+import os
 from collections.abc import Iterable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
+_PORTABLE = 1  # Pinned for every device.
+
 
 class PinnedMemory:
     """Page-locks memory in place. Torch's pinned allocator would round it up to a power of two, and keep it."""
 
-    def __init__(self, memory: NDArray[np.uint8]) -> None:
-        self._memory = memory
-        self._runtime = torch.cuda.cudart()
-        # Where the system allows no more locked memory, the copy is only slower.
-        self._is_pinned = int(self._runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, 0)) == 0
+    def __init__(self, memory: NDArray[np.uint8], device: torch.device) -> None:
+        self._memory, self._process, self._runtime = memory, os.getpid(), torch.cuda.cudart()
+        with torch.cuda.device(device):  # Or the call would make a context on the first GPU.
+            self._is_pinned = int(self._runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, _PORTABLE)) == 0
+        if not self._is_pinned:
+            # The copy is then only slower. But the error stays latched until a kernel's launch reports it, and that
+            # must not be the script's. Torch does not expose `cudaGetLastError`.
+            with suppress(RuntimeError):
+                torch.empty(1, device=device).fill_(1)
 
     def __del__(self) -> None:
-        if getattr(self, "_is_pinned", False):
+        if getattr(self, "_is_pinned", False) and self._process == os.getpid():  # A forked child cannot call CUDA.
             self._runtime.cudaHostUnregister(self._memory.ctypes.data)
 
 

@@ -1,6 +1,7 @@
 """DTensors: which part of the whole a rank holds."""
 
 import sys
+from collections.abc import Iterator
 from typing import TYPE_CHECKING, NamedTuple, TypeGuard, cast
 
 import torch
@@ -19,6 +20,14 @@ class DTensorPart(NamedTuple):
     whole: Shape
     offset: Shape
     shape: Shape
+
+    @property
+    def is_whole(self) -> bool:
+        return self.shape == self.whole
+
+    def boxes(self, offset: Shape, shape: Shape) -> Iterator[tuple[int, Shape, Shape]]:
+        """Where a box of this part lies in the whole. See `FlatPart.boxes`."""
+        yield 0, tuple(map(sum, zip(offset, self.offset, strict=True))), shape
 
 
 def is_distributed(value: object) -> TypeGuard["DTensor"]:

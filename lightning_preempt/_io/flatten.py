@@ -27,7 +27,7 @@ import torch
 from torch.utils._pytree import tree_map_only
 
 from lightning_preempt._errors import ConfigurationError
-from lightning_preempt._io import dtensors, objects
+from lightning_preempt._io import dtensors, fragments, objects
 from lightning_preempt._log import printable
 
 Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
@@ -57,7 +57,7 @@ class FlatState:
 
     tree: Json = None
     tensors: dict[str, torch.Tensor] = field(default_factory=dict)
-    parts: dict[str, dtensors.DTensorPart] = field(default_factory=dict)  # For the tensors that are a DTensor's part.
+    parts: dict[str, fragments.Part] = field(default_factory=dict)  # For the tensors that are part of a whole.
     needs_code: dict[str, str] = field(default_factory=dict)  # Place -> type, of what a safe load would refuse.
     needs_class: dict[str, str] = field(default_factory=dict)  # Likewise, unless the script has that class.
 
@@ -140,9 +140,10 @@ class _Flattener:
         if kind is list:
             return self._each(value, path)
         if kind in (torch.Tensor, torch.nn.Parameter):
-            node = self._tensor(value, path)
+            part = fragments.part_of(value)
+            node = self._part(value, part, path, id(value)) if part else self._tensor(value, path)
         elif dtensors.is_distributed(value):
-            node = self._distributed(value, path)
+            node = self._part(dtensors.local(value), dtensors.part_of(value), path, path)
         else:
             node = self._container(value, path) or self._array(value, path) or self._plain_value(value, path)
         return node or self._pickled(value, path)
@@ -224,10 +225,10 @@ class _Flattener:
             return {"parameter": [node, tensor.requires_grad]}
         return {"requires_grad": node} if tensor.requires_grad else node
 
-    def _distributed(self, tensor: "dtensors.DTensor", path: Path) -> Json:
+    def _part(self, tensor: torch.Tensor, part: fragments.Part, path: Path, identity: object) -> Json:
         # Never tied by memory: all ranks must agree on the names, and some may hold an empty part.
-        name = self._name(dtensors.local(tensor), path, path)
-        self.flat.parts[name] = dtensors.part_of(tensor)
+        name = self._name(tensor, path, identity)
+        self.flat.parts[name] = part
         return {"distributed": name}
 
     def _dense(self, tensor: torch.Tensor, path: Path) -> Json:

@@ -12,6 +12,7 @@ from lightning_preempt._errors import DamagedCheckpointError, PreemptError, Stor
 from lightning_preempt._io import dtensors
 from lightning_preempt._io.assembly import Assembly
 from lightning_preempt._io.flatten import gc_paused
+from lightning_preempt._io.fragments import FlatPart, Part
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.objects import ScriptClasses
 from lightning_preempt._io.ranks import Ranks
@@ -22,8 +23,8 @@ from lightning_preempt._store.manifest import Manifest, checksum
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
 
-# Given a stored tensor's name, shape and whether it was a DTensor: a live DTensor to lay it out like, or None.
-Templates = Callable[[str, tuple[int, ...], bool], "dtensors.DTensor | None"]
+# Given a stored tensor's name, shape and whether it was sharded: the DTensor or the range that this rank has of it.
+Templates = Callable[[str, tuple[int, ...], bool], "dtensors.DTensor | FlatPart | None"]
 
 
 class LoadTarget(NamedTuple):
@@ -60,7 +61,7 @@ def read(folder: Store, manifest: Manifest, options: LoadOptions) -> Checkpoint:
     ranks = options.ranks
     load = ranks.on_all(lambda: _RankLoad(folder, manifest, options))
     in_place = {file for file in load.assembly.files if load.assembly.is_read_in_place(file)}
-    common = sorted(set.intersection(*ranks.gather(in_place))) if ranks.size > 1 else []
+    common = ranks.combine(in_place, lambda each: sorted(set.intersection(*each))) if ranks.size > 1 else []
     readers = {file: index % ranks.size for index, file in enumerate(common)}
     mine = [file for file in load.assembly.files if readers.get(file, ranks.rank) == ranks.rank]
     ranks.on_all(lambda: in_parallel(lambda file: load.fetch(file, keep=file in readers), mine, PARALLEL_REQUESTS))
@@ -79,12 +80,17 @@ class _RankLoad:
         state_file, stored = names.state_file(rank), {**manifest.shared, **manifest.private[rank]}
         with _malformed_is_damage():
             self._tree = json.loads(checkpoint.read_file(folder, state_file, self._files[state_file]))
-            self._templates = {}
-            if templates := options.target.templates:
-                were = distributed_names(self._tree)
-                found = {name: templates(name, entry.shape, name in were) for name, entry in stored.items()}
-                self._templates = {name: template for name, template in found.items() if template is not None}
-            self.assembly = Assembly(stored, {name: dtensors.part_of(t) for name, t in self._templates.items()})
+            self._templates: dict[str, dtensors.DTensor] = {}
+            parts: dict[str, Part] = {}
+            templates = options.target.templates
+            were = distributed_names(self._tree) if templates else set()
+            for name, entry in stored.items() if templates else ():
+                template = templates and templates(name, entry.shape, name in were)
+                if isinstance(template, FlatPart):
+                    parts[name] = template
+                elif template is not None:
+                    parts[name], self._templates[name] = dtensors.part_of(template), template
+            self.assembly = Assembly(stored, parts)
 
     def fetch(self, file: str, *, keep: bool) -> None:
         with _malformed_is_damage(), self.assembly.receiving(file, self._files[file].size) as buffers:

@@ -1,5 +1,7 @@
 """One rank's part of a checkpoint: which tensors fall to it, in which files, copied out of the live state."""
 
+import math
+import zlib
 from collections import defaultdict
 from collections.abc import Collection, Iterable, Iterator
 from dataclasses import dataclass
@@ -8,9 +10,10 @@ import torch
 from torch.nn.parameter import is_lazy
 
 from lightning_preempt._errors import ConfigurationError
-from lightning_preempt._io.dtensors import DTensorPart, local
+from lightning_preempt._io.dtensors import local
 from lightning_preempt._io.fingerprint import fingerprints
 from lightning_preempt._io.flatten import FlatState, Json, torch_name
+from lightning_preempt._io.fragments import Part
 from lightning_preempt._io.plan import PlannedPiece, plan_shards
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.staging import StagedShard, StagingBuffer
@@ -28,24 +31,25 @@ class RankShards:
     shards: dict[str, StagedShard]
     shared: TensorTable  # As yet without pieces.
     private: TensorTable
-    parts: dict[str, DTensorPart]
+    parts: dict[str, Part]
     weights: Collection[str]  # Checked for NaN and infinity.
     needs_code: dict[str, str]
     needs_class: dict[str, str]
 
     def pieces(self, file: str, header_size: int) -> Iterator[tuple[str, Piece]]:
         for piece, start in self.shards[file].positions():
-            offset = piece.offset
-            if part := self.parts.get(piece.tensor):
-                offset = tuple(map(sum, zip(offset, part.offset, strict=True)))
-            yield piece.tensor, Piece(file, header_size + start, offset, piece.shape)
+            part = self.parts.get(piece.tensor)
+            for before, offset, shape in (
+                part.boxes(piece.offset, piece.shape) if part else [(0, piece.offset, piece.shape)]
+            ):
+                yield piece.tensor, Piece(file, header_size + start + before * piece.itemsize, offset, shape)
 
 
 def copy_shards(
     state: FlatState, ranks: Ranks, buffer: StagingBuffer, parameters: Iterable[torch.Tensor]
 ) -> RankShards:
     """Every rank must call this. Afterwards the live state may change."""
-    if ranks.size == 1 and any(part.shape != part.whole for part in state.parts.values()):
+    if ranks.size == 1 and not all(part.is_whole for part in state.parts.values()):
         raise ConfigurationError("One process cannot save a DTensor alone. Use PreemptCheckpoint, or full_tensor().")
     is_trained = {local(each).data_ptr(): each.requires_grad for each in parameters if not is_lazy(each)}
     addresses = {name: tensor.data_ptr() for name, tensor in state.tensors.items()} if is_trained else {}
@@ -53,7 +57,7 @@ def copy_shards(
     frozen = {name for name, trained in weights.items() if not trained}
     whole = {name: tensor for name, tensor in state.tensors.items() if name not in state.parts}
     common = _in_common(whole, frozen, ranks)
-    left_to_others = _held_by_lower_ranks(state.parts, ranks) if state.parts else set()
+    left_to_others = _stored_by_others(state.parts, ranks) if state.parts else set()
     groups: dict[tuple[str, bool, bool], dict[str, torch.Tensor]] = defaultdict(dict)
     for name, tensor in state.tensors.items():
         if name not in left_to_others:
@@ -77,10 +81,22 @@ def copy_shards(
     )
 
 
-def _held_by_lower_ranks(parts: dict[str, DTensorPart], ranks: Ranks) -> set[str]:
-    """Where a DTensor is replicated, or lives on a part of the mesh, several ranks hold the same part of it."""
-    lower = ranks.gather(parts)[: ranks.rank]
-    return {name for name, part in parts.items() if any(theirs.get(name) == part for theirs in lower)}
+def _stored_by_others(parts: dict[str, Part], ranks: Ranks) -> set[str]:
+    """Where a tensor is replicated, as under hybrid sharding, several ranks hold the same part. They take turns."""
+
+    def storing_ranks(of_each_rank: list[dict[str, Part]]) -> dict[str, int]:
+        holders: dict[tuple[str, Part], list[int]] = defaultdict(list)
+        for rank, held in enumerate(of_each_rank):
+            for name, part in held.items():
+                holders[name, part].append(rank)
+        storing: dict[str, int] = defaultdict(int)  # One bit for each rank.
+        for (name, _), alike in holders.items():
+            storing[name] |= 1 << alike[zlib.crc32(name.encode()) % len(alike)]
+        return dict(storing)
+
+    held = {name: part for name, part in parts.items() if math.prod(part.shape)}
+    storing = ranks.combine(held, storing_ranks)
+    return {name for name in held if not storing[name] >> ranks.rank & 1}
 
 
 def _in_common(tensors: dict[str, torch.Tensor], frozen: Collection[str], ranks: Ranks) -> set[str]:
@@ -88,5 +104,5 @@ def _in_common(tensors: dict[str, torch.Tensor], frozen: Collection[str], ranks:
     if ranks.size == 1:
         return set(tensors)
     mine = {name: digest ^ (name in frozen) for name, digest in fingerprints(tensors).items()}
-    everywhere = set.intersection(*ranks.gather(set(mine.values())))
+    everywhere = ranks.combine(set(mine.values()), lambda of_each_rank: set.intersection(*of_each_rank))
     return {name for name, digest in mine.items() if digest in everywhere}

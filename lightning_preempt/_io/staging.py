@@ -7,7 +7,9 @@ from dataclasses import dataclass
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
+from lightning_preempt._io import host_memory
 from lightning_preempt._io.cuda import PinnedMemory, on_side_streams
 from lightning_preempt._io.plan import PlannedPiece, region
 
@@ -77,17 +79,17 @@ class StagingBuffer:
     """Reused from save to save, because touching fresh pages costs several times the copy."""
 
     def __init__(self) -> None:
-        self._memory = np.empty(0, np.uint8)
+        self._memory: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._pin: PinnedMemory | None = None
 
     def stage(self, tensors: Mapping[str, torch.Tensor], shards: Sequence[Sequence[PlannedPiece]]) -> list[StagedShard]:
         """The result is valid until the next call."""
         sizes = [sum(piece.size for piece in pieces) for pieces in shards]
-        start = self._reserve(sum(sizes) + _ALIGNMENT * len(shards))
+        self._reserve(sum(sizes) + _ALIGNMENT * len(shards))
         devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
         if devices and self._pin is None:
-            self._pin = PinnedMemory(self._memory)
-        staged, copies = [], list[tuple[torch.Tensor, torch.Tensor]]()
+            self._pin = PinnedMemory(self._memory, next(iter(devices)))
+        start, staged, copies = 0, [], list[tuple[torch.Tensor, torch.Tensor]]()
         for pieces, size in zip(shards, sizes, strict=True):
             memory = self._memory[start : start + size]
             staged.append(StagedShard(pieces, [tensors[piece.tensor].dtype for piece in pieces], memory.data))
@@ -100,15 +102,14 @@ class StagingBuffer:
         return staged
 
     def release(self) -> None:
-        self._pin, self._memory = None, np.empty(0, np.uint8)
+        self._pin = None
+        self._memory = np.empty(0, np.uint8)
 
-    def _reserve(self, size: int) -> int:
-        """Returns the first aligned position."""
-        if len(self._memory) < size + _ALIGNMENT:
+    def _reserve(self, size: int) -> None:
+        if len(self._memory) < size:
             self.release()
             # Pages that are never touched cost nothing, and the slack absorbs state that grows a little.
-            self._memory = np.empty(size + size // 16 + _ALIGNMENT, np.uint8)
-        return int(-self._memory.ctypes.data % _ALIGNMENT)
+            self._memory = host_memory.allocate(size + size // 16)
 
 
 def _copies(

@@ -11,7 +11,6 @@ from lightning_preempt._io.reader import Checkpoint
 from lightning_preempt._lightning.restore import Report, Restore
 from lightning_preempt._lightning.snapshot import Boundary, TrainerState
 from lightning_preempt._patches import Patches
-from lightning_preempt._state.module import align_compiled_names
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
@@ -59,7 +58,6 @@ class FitLoop:
     def restore(self, checkpoint: Checkpoint) -> None:
         """Hands `checkpoint` to Lightning, and sees to the rest as the loop starts."""
         connector, state, strategy = self._trainer._checkpoint_connector, checkpoint.state, self.state.strategy
-        align_compiled_names(state, self._trainer.lightning_module)
         strategy.accept_local_state(state, self._patches)
         if KEY in state:
             strategy.check_resizable(state, self._ranks.size)

@@ -13,6 +13,7 @@ from collections.abc import Callable
 from operator import attrgetter
 from types import ModuleType
 from typing import Any
+from unittest.mock import MagicMock
 
 from lightning_preempt._checks.plan import Plan
 
@@ -26,8 +27,18 @@ _WRITERS = {
     "callbacks.OnExceptionCheckpoint.__init__": ("dirpath",),
     "profilers.Profiler.__init__": ("dirpath",),
     "Trainer.save_checkpoint": ("filepath",),
+    "strategies.Strategy.remove_checkpoint": ("filepath",),  # A `ckpt_path` brings back the paths of the real files.
 }
-_LOGGER_METHODS = ("log_metrics", "log_hyperparams", "log_graph", "save", "finalize", "after_save_checkpoint")
+# The last is how CometLogger joins its run, in its constructor.
+_LOGGER_METHODS = (
+    "log_metrics",
+    "log_hyperparams",
+    "log_graph",
+    "save",
+    "finalize",
+    "after_save_checkpoint",
+    "_create_experiment",
+)
 _isolated: set[str] = set()
 
 
@@ -48,7 +59,7 @@ def _isolate(package: ModuleType, plan: Plan) -> None:
     loggers = package.loggers
     for kind in (getattr(loggers, name) for name in loggers.__all__):
         if kind not in (loggers.Logger, loggers.CSVLogger, loggers.TensorBoardLogger):
-            _silence(kind, package, plan)
+            _silence(kind, plan)
     calls: Any = importlib.import_module(f"{package.__name__}.trainer.call")
     calls._call_setup_hook = functools.partial(_before_setup, calls._call_setup_hook, package, plan)
     # Or a kill would leave the folder of the loader workers' sockets behind.
@@ -66,7 +77,7 @@ def _before_setup(set_up: Callable[[Any], None], package: ModuleType, plan: Plan
     for logger in trainer.loggers:
         is_file = isinstance(logger, package.loggers.CSVLogger | package.loggers.TensorBoardLogger)
         if not (is_file and _in_scratch(logger.save_dir, plan) == os.path.abspath(logger.save_dir)):
-            _silence(type(logger), package, plan)
+            _silence(type(logger), plan)
     for callback in trainer.checkpoint_callbacks:
         if getattr(callback, "dirpath", None):
             callback.dirpath = _in_scratch(callback.dirpath, plan)
@@ -94,10 +105,10 @@ def _redirect(owner: type, method: str, arguments: tuple[str, ...], plan: Plan) 
     setattr(owner, method, redirected)
 
 
-def _silence(kind: Any, package: ModuleType, plan: Plan) -> None:
-    """Its loggers then act as they do on every rank but the first."""
+def _silence(kind: Any, plan: Plan) -> None:
+    """Its loggers then take any call, such as `experiment.config.update`, and do nothing."""
     for name in _LOGGER_METHODS:
         setattr(kind, name, lambda *args, **kwargs: None)
-    kind.experiment = package.loggers.logger.DummyLogger().experiment
+    kind.experiment = MagicMock(dir=str(plan.machine), id="rehearsal")
     kind.name, kind.version = "rehearsal", 0
     kind.save_dir = kind.log_dir = str(plan.machine)

@@ -38,7 +38,7 @@ def replace_signal_handlers(
             torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGTERM)  # type: ignore[attr-defined]
 
     if hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):
-        # DTensorPart of their handler. It costs a collective and a wait for the GPU in every step.
+        # Part of their handler. It costs a collective and a wait for the GPU in every step.
         patches.wrap(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: None)
     patches.wrap(trainer._signal_connector, "register_signal_handlers", register)
 

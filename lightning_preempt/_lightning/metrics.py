@@ -2,7 +2,7 @@
 
 import dataclasses
 from collections.abc import Mapping
-from typing import TYPE_CHECKING, Any, TypedDict, TypeVar
+from typing import TYPE_CHECKING, Any, TypedDict
 
 import torch
 from lightning_utilities.core.apply_func import apply_to_collection
@@ -10,13 +10,13 @@ from torchmetrics import Metric, MetricCollection
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._lightning.private_api import RESULTS_MODULE, import_from
-from lightning_preempt._state.module import named_modules
+from lightning_preempt._state import devices
+from lightning_preempt._state.module import named_modules, plain_name
 from lightning_preempt._state.part import Caveat
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.logger_connector.result import _ResultMetric
 
-T = TypeVar("T")
 Attributes = dict[str, Any]
 
 _CONNECTOR = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
@@ -41,10 +41,11 @@ class SavedMetrics(TypedDict):
     connector: Attributes
     results: dict[str, SavedResult]
     modules: dict[str, Attributes]
+    placement: devices.Placement  # Of all the above. Earlier checkpoints lack it.
 
 
 def capture(trainer: Trainer) -> SavedMetrics:
-    return {
+    saved: SavedMetrics = {
         # Without `_first_loop_iter` and `_current_fx`, the first `self.log` would wipe the restored sums.
         "connector": _attributes(trainer._logger_connector, _CONNECTOR),
         "results": {key: _capture_result(result) for key, result in trainer.fit_loop.epoch_loop._results.items()},
@@ -55,17 +56,20 @@ def capture(trainer: Trainer) -> SavedMetrics:
             for name, module in named_modules(trainer.lightning_module).items()
             if isinstance(module, Metric | MetricCollection)
         },
+        "placement": [],
     }
+    return {**saved, "placement": devices.placement_of(saved)}
 
 
 def restore(trainer: Trainer, saved: SavedMetrics, *, running_sums: bool) -> list[Caveat]:
-    modules, device = named_modules(trainer.lightning_module), trainer.strategy.root_device
-    vars(trainer._logger_connector).update(_moved(saved["connector"], device))
+    modules = named_modules(trainer.lightning_module)
+    saved = devices.placed(saved, saved.get("placement", True), trainer.strategy.root_device)
+    vars(trainer._logger_connector).update(saved["connector"])
     if not running_sums:
         return []
     for name, state in saved["modules"].items():
         if (module := modules.get(name)) is not None:
-            for attribute, value in _moved(state, device).items():
+            for attribute, value in state.items():
                 setattr(module, attribute, value)
             if isinstance(module, Metric):
                 module._computed = None
@@ -73,7 +77,7 @@ def restore(trainer: Trainer, saved: SavedMetrics, *, running_sums: bool) -> lis
     results.clear()
     lost = []
     for key, logged in saved["results"].items():
-        if (result := _restore_result(trainer, _moved(logged, device), modules)) is not None:
+        if (result := _restore_result(trainer, logged, modules)) is not None:
             results[key] = result
         else:
             lost.append(f"the running value of {key} starts again")
@@ -108,7 +112,7 @@ def _capture_result(result: "_ResultMetric") -> SavedResult:
 
 def _restore_result(trainer: Trainer, saved: SavedResult, modules: Mapping[str, torch.nn.Module]) -> object:
     kinds = import_from(trainer, RESULTS_MODULE)
-    metric = modules.get((saved["meta"]["metric_attribute"] or "").replace("_orig_mod.", ""))
+    metric = modules.get(plain_name(saved["meta"]["metric_attribute"] or ""))
     if saved["own_group"] or not (saved["is_tensor"] or isinstance(metric, Metric)):
         return None
     meta = kinds._Metadata(**saved["meta"])
@@ -119,17 +123,12 @@ def _restore_result(trainer: Trainer, saved: SavedResult, modules: Mapping[str, 
         meta.metric_attribute = next(paths)
     meta.sync = kinds._Sync(fn=trainer.strategy.reduce, **saved["sync"])
     result = kinds._ResultMetric(meta, saved["is_tensor"])
+    result.to(trainer.strategy.root_device)  # Its defaults. The state comes where it was.
     vars(result).update(saved["state"] if saved["is_tensor"] else {**saved["state"], "value": metric})
-    return result.to(trainer.strategy.root_device)
+    return result
 
 
 def _attributes(owner: object, names: tuple[str, ...]) -> Attributes:
     found = {name: getattr(owner, name) for name in names if hasattr(owner, name)}
     detached: Attributes = apply_to_collection(found, torch.Tensor, torch.Tensor.detach)
     return detached
-
-
-def _moved(state: T, device: torch.device) -> T:
-    # Cloned, because tensors that happened to be one object must not be summed into twice.
-    moved: T = apply_to_collection(state, torch.Tensor, lambda tensor: tensor.to(device, copy=True))
-    return moved

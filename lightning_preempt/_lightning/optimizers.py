@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import AbstractContextManager
 from typing import Any, TypedDict
 
@@ -16,6 +16,7 @@ from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.objects import build, class_name
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.script import Script
+from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._lightning.workarounds import in_epoch
 from lightning_preempt._patches import Patches
 from lightning_preempt._state import optimizers, settings
@@ -54,8 +55,8 @@ class SavedOptimizers(TypedDict):
 class Optimizers:
     """Follows what the Trainer's optimizers are, and makes a relaunched Trainer's the same."""
 
-    def __init__(self, trainer: Trainer, script: Script, patches: Patches) -> None:
-        self._trainer, self._script = trainer, script
+    def __init__(self, trainer: Trainer, strategy: StrategyAdapter, script: Script, patches: Patches) -> None:
+        self._trainer, self._strategy, self._script = trainer, strategy, script
         self.description: dict[str, str] = {}  # As the script configured them.
         self.start = settings.StartEffects()
         self._setup: SetupInputs | None = None
@@ -64,7 +65,7 @@ class Optimizers:
         patches.wrap(trainer.strategy, "setup_optimizers", self._set_up)
 
     def capture(self) -> SavedOptimizers:
-        live = self._trainer.optimizers
+        live = self._strategy.optimizers()
         schedulers: list[SavedScheduler] = [
             {
                 "cls": class_name(type(config.scheduler)),
@@ -77,11 +78,9 @@ class Optimizers:
         ]
         return {"classes": [class_name(type(each)) for each in live], "schedulers": schedulers, "setup": self._setup}
 
-    def layout(self) -> OptimizerLayout:
-        return optimizers.layout_of(self._trainer.lightning_module, self._trainer.optimizers)
-
-    def arrange(self, layout: OptimizerLayout) -> None:
-        optimizers.apply_layout(self._trainer.lightning_module, self._trainer.optimizers, layout)
+    def describe(self) -> None:
+        """Call before anything is loaded into them."""
+        self.description = self.description or settings.describe(self._strategy.optimizers())
 
     def watching_start(self, earlier: settings.Effects) -> AbstractContextManager[None]:
         return self.start.watching(self._trainer.optimizers, self._schedulers(), earlier)
@@ -95,10 +94,14 @@ class Optimizers:
         if layout is None or not has_same_optimizers:
             checkpoint["optimizer_states"] = checkpoint["lr_schedulers"] = []
             return
-        self.arrange(layout)
+        self._strategy.arrange_optimizers(layout)
         self._loaded = list(self._trainer.optimizers)
         if saved and not self._has_schedulers(saved):
             checkpoint["lr_schedulers"] = []
+        if not self._trainer.strategy.lightning_restore_optimizer:
+            for index, state in enumerate(self._states[0]):
+                self._strategy.put_back_optimizer(index, state, is_loaded=False)
+            return
         # On the CPU an optimizer takes the very tensors that it is given, and a repeated hook may change those.
         is_exposed = self._trainer.strategy.root_device.type == "cpu" and self._script.has_hook(
             "on_train_start", "on_train_epoch_start"
@@ -119,19 +122,20 @@ class Optimizers:
             modes.restore(now)
         self._setup = inputs
 
-    def finish(self, saved: SavedOptimizers | None, layout: OptimizerLayout) -> list[Caveat]:
+    def finish(
+        self, saved: SavedOptimizers | None, layout: OptimizerLayout, dtypes: Mapping[str, torch.dtype] | None
+    ) -> list[Caveat]:
         (optimizer_states, scheduler_states), self._states = self._states, ([], [])
         if saved and not self._match_optimizers(saved):
             return [f"the optimizers were {', '.join(saved['classes'])}, which we cannot make, so all start again"]
-        self.arrange(layout)
+        self._strategy.arrange_optimizers(layout)
         caveats = []
-        for optimizer, state in zip(self._trainer.optimizers, optimizer_states, strict=False):
-            if not optimizers.fits(optimizer, state):
+        for index, (optimizer, state) in enumerate(zip(self._trainer.optimizers, optimizer_states, strict=False)):
+            if dtypes is not None:
+                optimizers.recast(state, layout[index], dtypes, self._strategy.parameters())
+            is_loaded = any(optimizer is each for each in self._loaded)
+            if not self._strategy.put_back_optimizer(index, state, is_loaded=is_loaded):
                 caveats.append(f"{type(optimizer).__name__} has other parameters than it had, so it starts again")
-                continue
-            if not any(optimizer is each for each in self._loaded):
-                optimizers.load_local_state(optimizer, state)
-            optimizers.put_back(optimizer, state)
         if saved and not self._match_schedulers(saved):
             return [*caveats, "the checkpoint has other schedulers, which we cannot make, so these start again"]
         for scheduler, state in zip(self._schedulers(), scheduler_states, strict=False):
@@ -157,8 +161,9 @@ class Optimizers:
                 "model": ModuleState(trainer.lightning_module, lambda: False).capture(),
             }
         set_up(trainer)
-        self._script.state()  # Marks the new optimizers.
-        self.description = self.description or settings.describe(trainer.optimizers)
+        if trainer.optimizers:  # DeepSpeed makes its own later.
+            self._script.state()  # Marks the new optimizers.
+        self.describe()
 
     def _match_optimizers(self, saved: SavedOptimizers) -> bool:
         """A hook may have put in an optimizer by itself. One of torch's own can be made without that hook."""
@@ -178,7 +183,7 @@ class Optimizers:
 
     def _match_schedulers(self, saved: SavedOptimizers) -> bool:
         """Likewise, for a scheduler whose state_dict holds all that it is."""
-        trainer = self._trainer
+        trainer, live = self._trainer, self._strategy.optimizers()
         if not self._has_schedulers(saved):
             kinds: list[Any] = [self._script.classes().find(each["cls"]) for each in saved["schedulers"]]
             if not all(getattr(kind, "state_dict", None) is LRScheduler.state_dict for kind in kinds):
@@ -190,8 +195,8 @@ class Optimizers:
             ]
         for scheduler, each in zip(self._schedulers(), saved["schedulers"], strict=True):
             if each["optimizer"] is not None:
-                scheduler.optimizer = trainer.optimizers[each["optimizer"]]
-            elif any(getattr(scheduler, "optimizer", None) is optimizer for optimizer in trainer.optimizers):
+                scheduler.optimizer = live[each["optimizer"]]
+            elif any(getattr(scheduler, "optimizer", None) is optimizer for optimizer in live):
                 # Its own optimizer was replaced, so it no longer has any effect.
                 groups = [{**group, "params": []} for group in scheduler.optimizer.param_groups]
                 scheduler.optimizer = build(Optimizer, None, {"param_groups": groups})

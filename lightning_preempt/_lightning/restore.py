@@ -12,7 +12,7 @@ Lightning's restart logic differs from version to version and is wrong at our bo
 import copy
 import math
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import torch
 
@@ -29,10 +29,14 @@ from lightning_preempt._state.attributes.backup import Backup
 from lightning_preempt._state.attributes.changes import Place
 from lightning_preempt._state.attributes.state import Outcome
 from lightning_preempt._state.generators import GeneratorStates, reseed
-from lightning_preempt._state.module import StepOutputs, named_parameters, restore_outputs
-from lightning_preempt._state.optimizers import recast
+from lightning_preempt._state.module import StepOutputs, restore_outputs
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.settings import Effects
+
+_OF_OLD_SHARDS = (
+    "gradients that waited for a step are lost, and any copy of the weights that the script keeps, such as an average, "
+    "holds an old rank's shards unless you name it in exclude_state="
+)
 
 
 class Report(NamedTuple):
@@ -48,7 +52,7 @@ class Restore:
     """Holds a checkpoint until all of it is in place. The fit loop calls the methods in their order."""
 
     def __init__(self, state: TrainerState, checkpoint: StateTree, patches: Patches) -> None:
-        self._state, self._trainer, self._data = state, state.trainer, state.data
+        self._state, self._trainer, self._data, self._strategy = state, state.trainer, state.data, state.strategy
         self._until_finished = patches.enter_context(Patches())
         self._saved: Snapshot = checkpoint[KEY]
         self._outputs: StepOutputs = checkpoint.get(OUTPUTS_KEY, {})
@@ -71,7 +75,7 @@ class Restore:
 
     def note_loaded(self) -> None:
         """The script's load hooks have run. What they made of the checkpoint is what must come back."""
-        script, module = self._state.script, self._trainer.lightning_module
+        script = self._state.script
         objects = script.state(with_lightnings=True)
         changes = objects.changes()
         objects.accept([place for place in changes if place.is_structure])
@@ -81,7 +85,7 @@ class Restore:
         has_hooks = script.has_hook(
             "on_load_checkpoint", "load_state_dict", "_load_from_state_dict", with_lightnings=True
         )
-        edited = weights.differing(module, self._weights) if has_hooks else {}
+        edited = weights.differing(self._strategy.weights(), self._weights) if has_hooks else {}
         self._weights.update(self._saved.get("weights", {}))
         for name, tensor in edited.items():
             if name not in self._restructured:  # Such a weight has yet to get its place.
@@ -89,9 +93,6 @@ class Restore:
 
     def prepare_optimizers(self) -> None:
         """Just before Lightning loads them."""
-        live = named_parameters(self._trainer.lightning_module)
-        dtypes = {saved.dtype: live[name].dtype for name, saved in self._weights.items() if name in live}
-        self.checkpoint["optimizer_states"] = recast(self.checkpoint["optimizer_states"], dtypes)
         layout = None if self._restructured else self._saved["optimizer_layout"]
         self._state.optimizers.hand_to_lightning(self.checkpoint, self._saved.get("optimizers"), layout)
 
@@ -109,10 +110,10 @@ class Restore:
         """Shows the repeated `on_train_epoch_start` the layers, attributes and optimizers that it saw before."""
         self._data.objects().restore(self.progress["starts"]["epoch"]["generators"], self._is_of_other_data)
         if self._restructured:
-            weights.put_back(self._trainer.lightning_module, self._weights)
+            self._strategy.put_back_weights(self._weights)
         if optimizers := self.progress.get("optimizers_before_epoch"):
             self._state.optimizers.set_up_as(optimizers)
-        self._state.optimizers.arrange(self.progress["layout_before_epoch"])
+        self._strategy.arrange_optimizers(self.progress["layout_before_epoch"])
 
     def finish(self, ranks: Ranks, *, with_data: bool = True) -> Report:
         """Every rank must call this."""
@@ -123,13 +124,15 @@ class Restore:
         if with_data:
             self._data.unpause(saved_data)
         attributes, caveats = self._put_back_objects(), self._put_back_weights(must_fit=with_data)
-        about_optimizers = state.optimizers.finish(self._saved.get("optimizers"), self._saved["optimizer_layout"])
+        about_optimizers = state.optimizers.finish(
+            self._saved.get("optimizers"), self._saved["optimizer_layout"], self._saved.get("dtypes")
+        )
         kept_settings = state.optimizers.start.deliberate(self.start_effects) if "start_effects" in self._saved else {}
         state.optimizers.keep_changes(kept_settings)
         changes, (share, replicas) = [], state.strategy.data_parallel_rank()
         is_resized = (self._saved["ranks"], self._saved["replicas"]) != (ranks.size, replicas)
         if with_data:
-            changes = max(ranks.gather(self._data.changes(saved_data)), key=len)
+            changes = ranks.combine(self._data.changes(saved_data), lambda each: max(each, key=len))
             if self._saved["ranks"] != ranks.size:
                 changes.insert(0, f"the job had {counted(self._saved['ranks'], 'rank')} and has {ranks.size}")
             elif is_resized and not changes:
@@ -141,6 +144,9 @@ class Restore:
         if not changes and with_data:  # Once more, as what could not be kept may have come back by now.
             attributes = self._put_back_objects()
             attributes.lost.extend(self._data.lost())
+        if is_resized and self._strategy.shards_gradients:
+            cast(StateTree, self._saved)["model"]["gradients"] = {}
+            caveats += [_OF_OLD_SHARDS] * with_data
         caveats += state.restore(self._saved, self.progress, same_place=same_place)
         if is_resized:
             # Each rank has loaded an old one's state. Those that see the same data must draw alike, and no others.
@@ -155,7 +161,7 @@ class Restore:
         self, load: Callable[..., None], checkpoint: StateTree, *args: object, **kwargs: object
     ) -> None:
         """The model still has the layers that it began with. The others get their weights in `finish`."""
-        fitted = weights.fitted_to(self._trainer.lightning_module, checkpoint["state_dict"])
+        fitted = weights.fitted_to(self._strategy.state_dict(), checkpoint["state_dict"])
         load({**checkpoint, "state_dict": fitted}, *args, **kwargs)
 
     def _put_back_objects(self) -> Outcome:
@@ -179,8 +185,8 @@ class Restore:
         return inputs is not None and inputs.get("made", {}).get(name) != self._data.description.get(name)
 
     def _put_back_weights(self, *, must_fit: bool) -> list[Caveat]:
-        weights.put_back(self._trainer.lightning_module, self._weights)
-        shapes = weights.shapes_of(self._trainer.lightning_module) if self._restructured else {}
+        self._strategy.put_back_weights(self._weights)
+        shapes = weights.shapes_of(self._strategy.weights()) if self._restructured else {}
         if not (left_over := [name for name, shape in self._restructured.items() if shapes.get(name) != shape]):
             return []
         problem = (

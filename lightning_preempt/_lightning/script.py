@@ -6,6 +6,7 @@ from collections.abc import Mapping
 from lightning_preempt._bases import Trainer
 from lightning_preempt._io.objects import ScriptClasses
 from lightning_preempt._lightning.private_api import import_from
+from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._state.attributes.state import ObjectState, Search
 from lightning_preempt._state.weights import live_weights
 
@@ -28,11 +29,11 @@ _LEFT_ALONE = ("Timer", "ProgressBar", "Checkpoint", "ThroughputMonitor", "Learn
 class Script:
     """One fit's module, datamodule, callbacks and optimizers."""
 
-    def __init__(self, trainer: Trainer, exclude: tuple[str, ...]) -> None:
-        self._trainer = trainer
+    def __init__(self, trainer: Trainer, strategy: StrategyAdapter, exclude: tuple[str, ...]) -> None:
+        self._trainer, self._strategy = trainer, strategy
         self.search = Search(
             exclude,
-            ignored=_MODULE_MACHINERY,
+            ignored=_MODULE_MACHINERY | strategy.machinery,
             weights=lambda: live_weights(trainer.lightning_module).values(),
             device=trainer.strategy.root_device,
         )
@@ -66,7 +67,7 @@ class Script:
             counts[name := type(callback).__name__] += 1
             if not isinstance(callback, left_alone) and (with_lightnings or not _saves_itself(type(callback))):
                 roots[f"callbacks.{name}" + f".{counts[name]}" * (counts[name] > 1)] = callback
-        return {**roots, **{f"optimizers.{index}": each for index, each in enumerate(trainer.optimizers)}}
+        return {**roots, **{f"optimizers.{index}": each for index, each in enumerate(self._strategy.optimizers())}}
 
     def classes(self) -> ScriptClasses:
         return self.search.classes(self.roots())
@@ -74,7 +75,12 @@ class Script:
     def has_hook(self, *names: str, with_lightnings: bool = False) -> bool:
         """Whether the script defines one of these methods, on a submodule, a callback or the like."""
         trainer = self._trainer
-        things = [*trainer.lightning_module.modules(), trainer.datamodule, *trainer.callbacks, *trainer.optimizers]
+        things = [
+            *trainer.lightning_module.modules(),
+            trainer.datamodule,
+            *trainer.callbacks,
+            *self._strategy.optimizers(),
+        ]
         bases = {base for cls in set(map(type, things)) for base in cls.__mro__}
         namespaces = [
             *(vars(base) for base in bases if is_scripts(base) or (with_lightnings and _is_lightnings_callback(base))),

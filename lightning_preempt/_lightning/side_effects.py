@@ -5,13 +5,14 @@ from contextlib import contextmanager
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._lightning.script import Script
+from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._state.attributes.backup import Backup
 from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.weights import live_weights
 
 
 @contextmanager
-def without_side_effects(trainer: Trainer, script: Script) -> Iterator[None]:
+def without_side_effects(trainer: Trainer, strategy: StrategyAdapter, script: Script) -> Iterator[None]:
     """Costs a copy of the weights and the optimizers' state, so only a script with such hooks pays for it."""
     if not script.has_hook("on_save_checkpoint", "state_dict", "get_extra_state"):
         yield
@@ -24,7 +25,7 @@ def without_side_effects(trainer: Trainer, script: Script) -> Iterator[None]:
     forms = [(tensor, tensor.data) for tensor in tensors.values()]
     seen: set[int] = set()
     backups = [Backup(tensor, nothing_known, float("inf"), seen) for tensor in tensors.values()]
-    for held in (part for each in trainer.optimizers for part in (each.param_groups, each.state)):
+    for held in (part for each in strategy.optimizers() for part in (each.param_groups, each.state)):
         backups.append(Backup(held, nothing_known, float("inf"), seen))
     with script.state().rewound():
         yield
@@ -38,4 +39,5 @@ def without_side_effects(trainer: Trainer, script: Script) -> Iterator[None]:
     for child, is_training in modes:
         child.training = is_training
     for parameter, requires_grad, gradient in flags:
-        parameter.requires_grad_(requires_grad).grad = gradient
+        if parameter.requires_grad_(requires_grad).grad is not gradient:
+            parameter.grad = gradient

@@ -10,6 +10,7 @@ import torch
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._io.keys import KEY, OUTPUTS_KEY, StateTree
+from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning import metrics, workarounds
 from lightning_preempt._lightning.data import DataState, SavedData
 from lightning_preempt._lightning.optimizers import Optimizers, SavedOptimizers
@@ -68,6 +69,7 @@ class Snapshot(TypedDict):
     # Not in format 1:
     optimizers: SavedOptimizers
     start_effects: Effects
+    dtypes: dict[str, torch.dtype]  # Of the parameters that are not in float32.
     restructured: weights.Shapes
     weights: weights.Weights  # Those that a hook has changed in the state_dict, or new ones that it has left out.
 
@@ -76,13 +78,15 @@ class TrainerState:
     """Captures a fit, and puts back the part of it that Lightning does not. Every rank makes the same calls."""
 
     def __init__(self, trainer: Trainer, strategy: StrategyAdapter, exclude: tuple[str, ...], patches: Patches) -> None:
-        self.trainer, self.strategy, self.script = trainer, strategy, Script(trainer, exclude)
-        self.data, self.optimizers = DataState(trainer, self.script, patches), Optimizers(trainer, self.script, patches)
+        self.trainer, self.strategy, self.script = trainer, strategy, Script(trainer, strategy, exclude)
+        self.data = DataState(trainer, self.script, patches)
+        self.optimizers = Optimizers(trainer, strategy, self.script, patches)
         self._settings = TrainerSettings(trainer)
         self._parts: dict[str, StatePart[Any]] = {
             "trainer": self._settings,
             "ddp": DdpState(lambda: trainer.strategy.model, trainer.world_size),
             "model": ModuleState(trainer.lightning_module, self._has_gradients),
+            **strategy.parts(),
         }
         self._layout_before_epoch: OptimizerLayout = []
         self._optimizers_before_epoch: SavedOptimizers | None = None
@@ -92,9 +96,9 @@ class TrainerState:
         self._constant_lists: set[str] = set()
         self._configured_accumulation = trainer.accumulate_grad_batches  # Callbacks may change it as they go.
 
-    def capture(self, boundary: Boundary) -> StateTree:
+    def capture(self, boundary: Boundary, ranks: Ranks) -> StateTree:
         """The result shares memory with the live state."""
-        trainer, module = self.trainer, self.trainer.lightning_module
+        trainer = self.trainer
         self.strategy.prepare_save()
         progress = self._progress(boundary)
         parts = {key: part.capture() for key, part in self._parts.items()}
@@ -102,7 +106,7 @@ class TrainerState:
             "progress": progress,
             "cut_short": self._cut_short if boundary is Boundary.END else None,
             **parts,  # type: ignore[typeddict-item]  # Each declares its own shape.
-            "optimizer_layout": self.optimizers.layout(),
+            "optimizer_layout": self.strategy.optimizer_layout(),
             # A Timer stops the rerun by itself, unless `max_time` has been raised.
             "should_stop": trainer.should_stop and not workarounds.is_out_of_time(trainer),
             "ranks": trainer.world_size,
@@ -110,18 +114,21 @@ class TrainerState:
             "configured_accumulation": self._configured_accumulation,
             "optimizers": self.optimizers.capture(),
             "start_effects": self.optimizers.start.effects,
-            "restructured": weights.restructured(self._first_shapes, weights.shapes_of(module)),
+            "dtypes": {name: p.dtype for name, p in self.strategy.parameters().items() if p.dtype != torch.float32},
+            "restructured": weights.restructured(self._first_shapes, weights.shapes_of(self.strategy.weights())),
             "weights": {},
         }
-        with without_side_effects(trainer, self.script):
-            checkpoint = self.strategy.local_state()
+        with without_side_effects(trainer, self.strategy, self.script):
+            checkpoint = self.strategy.local_state(ranks)
         self.restore_generators(progress)  # A user's `state_dict` may draw, and saving must change nothing.
         if self.script.has_hook("on_save_checkpoint", "state_dict", with_lightnings=True):
-            stored, live = weights.by_plain_name(checkpoint.get("state_dict", {})), weights.live_weights(module)
+            stored, live = weights.by_plain_name(checkpoint.get("state_dict", {})), self.strategy.weights()
             left_out = {
-                name: live[name].detach() for name in ours["restructured"] if name in live and name not in stored
+                name: weights.detached(live[name])
+                for name in ours["restructured"]
+                if name in live and name not in stored
             }
-            ours["weights"] = {**weights.differing(module, stored), **left_out}
+            ours["weights"] = {**weights.differing(live, stored), **left_out}
         checkpoint[KEY], checkpoint[OUTPUTS_KEY] = ours, self._capture_outputs(progress)
         return checkpoint
 
@@ -142,7 +149,9 @@ class TrainerState:
 
     def note_model(self) -> None:
         """The model is configured, and nothing has been loaded."""
-        self._first_shapes = weights.shapes_of(self.trainer.lightning_module)
+        self.strategy.check_model()
+        self.optimizers.describe()
+        self._first_shapes = weights.shapes_of(self.strategy.weights())
         self.script.state(with_lightnings=True)
 
     def note_set_up(self) -> None:
@@ -175,7 +184,10 @@ class TrainerState:
             self.strategy.prepare_save()
         objects = self.data.objects()
         self._starts["epoch"] = self._with_device(objects.capture() if has_hooks else objects.capture_generators())
-        self._layout_before_epoch, self._optimizers_before_epoch = self.optimizers.layout(), self.optimizers.capture()
+        self._layout_before_epoch, self._optimizers_before_epoch = (
+            self.strategy.optimizer_layout(),
+            self.optimizers.capture(),
+        )
         self._cut_short = None
         yield
         for place in objects.changes() if has_hooks else ():
@@ -192,7 +204,9 @@ class TrainerState:
         return next((timer._duration for timer in workarounds.callbacks_of_kind(self.trainer, "Timer")), None)
 
     def _has_gradients(self) -> bool:
-        return workarounds.is_accumulating(self.trainer) or not self.trainer.lightning_module.automatic_optimization
+        if self.strategy.is_accumulating():
+            return self.strategy.saves_within_accumulation
+        return not self.trainer.lightning_module.automatic_optimization
 
     def _progress(self, boundary: Boundary) -> Progress:
         trainer, generators = self.trainer, self._with_device(self.data.objects().capture(is_momentary=True))

@@ -13,14 +13,16 @@ from lightning_preempt._bases import Trainer
 from lightning_preempt._checks.fingerprint import TIGHT_TOLERANCE, BatchDigest, Fingerprint
 from lightning_preempt._io import dtensors
 from lightning_preempt._lightning import metrics
+from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._log import log
 from lightning_preempt._patches import NotPickled, Patches
 from lightning_preempt._state import generators
 from lightning_preempt._state.batches import digest_batch
-from lightning_preempt._state.digest import digest
+from lightning_preempt._state.digest import digest, is_array
 
 _MAX_PARAMETERS = 64
-_SAMPLES = 4  # Of each parameter.
+_SAMPLES = 256  # Of the weights, whose changes are stored as numbers.
+_DIGESTED = 1 << 18  # And of those that go into a digest, which shows a change in the last bit of a few.
 _MAX_LOSSES = 8  # Of one batch, under manual optimisation.
 
 P = ParamSpec("P")
@@ -40,26 +42,28 @@ class _Request:
 
 
 class _WeightSample:
-    """A few of the weights that are being trained, as they stand before a step."""
+    """Some of the weights that are being trained, as they stand before a step."""
 
-    def __init__(self, trainer: Trainer) -> None:
-        trained = [each for each in _trained_parameters(trainer) if each.is_floating_point()]
+    def __init__(self, trained: list[torch.Tensor]) -> None:
+        trained = [each for each in trained if is_array(each) and each.is_floating_point() and each.numel()]
         self._parameters = trained[:: 1 + len(trained) // _MAX_PARAMETERS]
-        self._before = self._read()
+        self._before = self._values()
 
-    def update(self) -> list[list[float]]:
-        pairs = zip(self._before, self._read(), strict=False)
-        return [[new - old, spacing] if math.isfinite(new - old) else [0.0, 0.0] for (old, spacing), (new, _) in pairs]
+    def after_step(self) -> Fingerprint:
+        update = [
+            [new - old, float(f"{spacing:.2g}")] if math.isfinite(new - old) else [0.0, 0.0]
+            for (old, spacing), (new, _) in zip(self._before, self._values(), strict=False)
+        ]
+        return {"update": update, "weights": f"{digest(self._spread(_DIGESTED)):x}"}
 
-    def _read(self) -> list[tuple[float, float]]:
-        values = []
-        for parameter in self._parameters:
-            local = dtensors.local(parameter).detach()
-            if type(local) is torch.Tensor and local.layout == torch.strided and local.numel() and not local.is_meta:
-                epsilon = torch.finfo(local.dtype).eps
-                sample = local.reshape(-1)[:: 1 + local.numel() // _SAMPLES]
-                values += [(value, abs(value) * epsilon) for value in sample.tolist()]
-        return values
+    def _values(self) -> list[tuple[float, float]]:
+        """Each with the spacing of floats around it."""
+        samples = [(each.tolist(), torch.finfo(each.dtype).eps) for each in self._spread(_SAMPLES)]
+        return [(value, abs(value) * epsilon) for values, epsilon in samples for value in values]
+
+    def _spread(self, count: int) -> list[torch.Tensor]:
+        flat = (dtensors.local(parameter).detach().reshape(-1) for parameter in self._parameters)
+        return [each[:: 1 + len(each) * len(self._parameters) // count].to("cpu", copy=True) for each in flat]
 
 
 def _harmless(method: Callable[Concatenate["StepRecorder", P], None]) -> Callable[Concatenate["StepRecorder", P], None]:
@@ -78,7 +82,8 @@ def _harmless(method: Callable[Concatenate["StepRecorder", P], None]) -> Callabl
 class StepRecorder(NotPickled):
     """The caller passes on the hooks of the same names."""
 
-    def __init__(self, trainer: Trainer, exclude: tuple[str, ...], patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, strategy: StrategyAdapter, exclude: tuple[str, ...], patches: Patches) -> None:
+        self._strategy = strategy
         self._trainer, self._until_batch = trainer, patches.enter_context(Patches())
         self._excluded = [pattern for pattern in exclude if pattern.startswith("batch")]
         self._requests: list[_Request] = []
@@ -126,7 +131,7 @@ class StepRecorder(NotPickled):
         for request in requests:
             assert request.weights
             request.on_step(
-                {"losses": request.losses or [], "tolerance": self._tolerance(), "update": request.weights.update()}
+                {"losses": request.losses or [], "tolerance": self._tolerance(), **request.weights.after_step()}
             )
 
     def _convert_input(self, convert: Callable[[object], object], batch: object) -> object:
@@ -138,16 +143,17 @@ class StepRecorder(NotPickled):
     def _note_batch(self, batch: object) -> None:
         self._until_batch.close()
         trainer, device = self._trainer, self._trainer.strategy.root_device
+        trained = [each for each in self._strategy.stepped_tensors() if each.requires_grad]
         states = {**generators.capture_globals(), "the accelerator": generators.capture_device(device)}
         fingerprint: Fingerprint = {
             "batch": self._digest(batch),
-            "counters": self._counters(),
+            "counters": self._counters(len(trained)),
             "rates": [float(group["lr"]) for group in _groups(trainer) if _is_number(group.get("lr"))],
             "generators": {name: f"{digest(state):x}" for name, state in states.items()},
             "hardware": _hardware(device),
             "is_deterministic": torch.are_deterministic_algorithms_enabled(),
         }
-        weights = _WeightSample(trainer)
+        weights = _WeightSample(trained)
         for request in self._requests:
             if not request.has_batch:
                 request.has_batch, request.weights = True, weights
@@ -157,13 +163,13 @@ class StepRecorder(NotPickled):
         patterns = [each for pattern in self._excluded for each in (pattern, f"{pattern}.*")]
         return digest_batch(batch, lambda name: any(fnmatchcase(name, pattern) for pattern in patterns))
 
-    def _counters(self) -> dict[str, float]:
+    def _counters(self, trained: int) -> dict[str, float]:
         """State that one step's loss and update do not show."""
         trainer = self._trainer
         counters: dict[str, float] = {
             "global_step": trainer.global_step,
             "current_epoch": trainer.current_epoch,
-            "the number of trained parameters": len(_trained_parameters(trainer)),
+            "the number of trained parameters": trained,
             **{f"the count of values in {name}": count for name, count in metrics.update_counts(trainer).items()},
         }
         for index, config in enumerate(trainer.lr_scheduler_configs):
@@ -183,11 +189,6 @@ class StepRecorder(NotPickled):
 
 def _groups(trainer: Trainer) -> list[dict[str, Any]]:
     return [group for optimizer in trainer.optimizers for group in optimizer.param_groups]
-
-
-def _trained_parameters(trainer: Trainer) -> list[torch.Tensor]:
-    found = (each for group in _groups(trainer) for each in group["params"])
-    return [each for each in found if each.requires_grad and not torch.nn.parameter.is_lazy(each)]
 
 
 def _is_number(value: object) -> bool:

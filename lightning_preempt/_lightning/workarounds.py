@@ -74,13 +74,6 @@ def schedules_too_short(trainer: Trainer) -> list[Caveat]:
     ]
 
 
-def is_accumulating(trainer: Trainer) -> bool:
-    """Whether gradients of the batches so far still wait for their optimizer step."""
-    epoch_loop = trainer.fit_loop.epoch_loop
-    in_window = epoch_loop.batch_progress.current.ready % trainer.accumulate_grad_batches != 0
-    return in_window and not epoch_loop._num_ready_batches_reached()
-
-
 def is_out_of_time(trainer: Trainer) -> bool:
     remaining = [timer.time_remaining() for timer in callbacks_of_kind(trainer, "Timer")]
     return any(seconds is not None and seconds <= 0 for seconds in remaining)

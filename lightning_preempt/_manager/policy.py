@@ -41,6 +41,7 @@ class SavePolicy:
         self._last_commit: CheckpointName | None = None
         self._idle, self._busy = _Pace(), _Pace()  # Without and with an upload under way.
         self._is_uploading = self._is_requested = False
+        self.last_step_seconds = 0.0
 
     @property
     def trained_seconds(self) -> float:
@@ -66,6 +67,7 @@ class SavePolicy:
 
     def note_step(self, *, is_uploading: bool, is_typical: bool) -> None:
         now, pace = time.monotonic(), self._busy if self._is_uploading else self._idle
+        self.last_step_seconds = now - self._last_step_at
         if is_typical:
             pace.seconds, pace.steps = pace.seconds + now - self._last_step_at, pace.steps + 1
         self._last_step_at, self._is_uploading = now, is_uploading

@@ -69,7 +69,9 @@ def capture_device(device: torch.device) -> torch.Tensor | None:
 
 
 def restore_device(device: torch.device, state: torch.Tensor) -> None:
-    getattr(torch, device.type).set_rng_state(state, device)
+    """Only if it has moved. Setting it, even to what it is, makes cuDNN seed its RNN dropout anew."""
+    if (now := capture_device(device)) is not None and not now.equal(state):
+        getattr(torch, device.type).set_rng_state(state, device)
 
 
 def get_state(source: Any) -> object:

@@ -5,13 +5,15 @@ from collections.abc import Callable, Collection
 from typing import Any, TypedDict
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_preempt._io.flatten import is_plain_data
 from lightning_preempt._io.keys import StateTree
+from lightning_preempt._state import devices
 from lightning_preempt._state.part import Caveat
 
-StepOutputs = dict[str, tuple[list[Any], bool]]  # By attribute: the list, and whether it was on the accelerator.
+StepOutputs = dict[str, tuple[list[Any], devices.Placement]]  # By attribute.
+# Under these names, torch.compile, FSDP and activation checkpointing hold the module that they wrap.
+WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
 
 class SavedModule(TypedDict):
@@ -43,13 +45,19 @@ class ModuleState:
         for name, parameter in named_parameters(self._module).items():
             parameter.requires_grad_(name not in frozen and (parameter.is_floating_point() or parameter.is_complex()))
             gradient = saved["gradients"].get(name)
-            parameter.grad = None if gradient is None else gradient.to(parameter.device)
+            fits = gradient is not None and gradient.shape == parameter.shape
+            parameter.grad = gradient.to(parameter.device) if gradient is not None and fits else None
         return []
 
 
 def plain_name(name: str) -> str:
-    """The same whether or not the module was given to `torch.compile`."""
-    return ".".join(part for part in name.split(".") if part != "_orig_mod")
+    """The same whether or not a module on the way has been wrapped."""
+    return ".".join(part for part in name.split(".") if part not in WRAPPED)
+
+
+def is_flat_parameter(value: object) -> bool:
+    """Whether FSDP has made `value` of the module's own parameters."""
+    return hasattr(value, "_is_flat_param")
 
 
 def named_modules(module: torch.nn.Module) -> dict[str, torch.nn.Module]:
@@ -78,18 +86,11 @@ def filled_lists(module: torch.nn.Module, except_for: Collection[str] = ()) -> d
 
 def capture_outputs(module: torch.nn.Module, constants: Collection[str]) -> StepOutputs:
     """The lists in which a module collects its steps' outputs for `on_train_epoch_end`."""
-    outputs = {}
-    for name, held in filled_lists(module, constants).items():
-        if not is_plain_data(held[0]):
-            continue
-        on_device: list[bool] = []
-        apply_to_collection(held[0], torch.Tensor, lambda tensor, seen=on_device: seen.append(not tensor.is_cpu))
-        outputs[name] = (held, any(on_device))
-    return outputs
+    lists = filled_lists(module, constants).items()
+    return {name: (held, devices.placement_of(held)) for name, held in lists if is_plain_data(held[0])}
 
 
 def restore_outputs(module: torch.nn.Module, saved: StepOutputs, device: torch.device) -> None:
-    for name, (held, on_device) in saved.items():
+    for name, (held, placement) in saved.items():
         if not getattr(module, name, None):
-            moved = apply_to_collection(held, torch.Tensor, lambda tensor: tensor.to(device))
-            setattr(module, name, moved if on_device else held)
+            setattr(module, name, devices.placed(held, placement, device))

@@ -5,7 +5,6 @@ from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
-from lightning_utilities.core.apply_func import apply_to_collection
 from torch.optim import Optimizer
 
 from lightning_preempt._io import dtensors
@@ -44,14 +43,19 @@ def fits(optimizer: Optimizer, saved: dict[str, Any]) -> bool:
     ]
 
 
-def recast(states: list[StateTree], dtypes: Mapping[torch.dtype, torch.dtype]) -> list[StateTree]:
-    """Where the weights have another dtype than they had, state that was in theirs follows them."""
-    if not (changed := {old: new for old, new in dtypes.items() if old != new}):
-        return states
-    cast: list[StateTree] = apply_to_collection(
-        states, torch.Tensor, lambda each: each.to(changed.get(each.dtype, each.dtype)) if each.dim() else each
-    )
-    return cast
+def recast(
+    saved: dict[str, Any],
+    groups: list[list[str | None]],
+    dtypes: Mapping[str, torch.dtype],
+    parameters: Mapping[str, torch.Tensor],
+) -> None:
+    """Where a parameter has another dtype than it had, the state that was in its dtype follows it."""
+    for names, group in zip(groups, saved.get("param_groups", ()), strict=False):
+        for name, key in zip(names, group["params"], strict=False):
+            if name and name in parameters and (old := dtypes.get(name, torch.float32)) != parameters[name].dtype:
+                state = saved["state"].get(key, {})
+                like_it = [entry for entry, value in state.items() if getattr(value, "dtype", None) == old]
+                state.update({entry: state[entry].to(parameters[name].dtype) for entry in like_it if entry != "step"})
 
 
 def put_back(optimizer: Optimizer, saved: dict[str, Any]) -> None:
@@ -64,19 +68,34 @@ def put_back(optimizer: Optimizer, saved: dict[str, Any]) -> None:
         put_back(partition, saved["partition"])
     state = {}
     for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
-        group.update({key: _by_value(group.get(key), value, "cpu") for key, value in stored.items() if key != "params"})
+        put_back_settings(group, stored)
         for parameter, index in zip(group["params"], stored["params"], strict=partition is None):
             if index in saved["state"]:
-                state[parameter] = _by_value(optimizer.state.get(parameter), saved["state"][index], parameter.device)
+                state[parameter] = state_by_value(
+                    optimizer.state.get(parameter), saved["state"][index], parameter, group
+                )
     for key in [key for key in optimizer.state if isinstance(key, torch.Tensor)]:
         del optimizer.state[key]
     optimizer.state.update(state)
 
 
+def put_back_settings(group: dict[str, Any], saved: dict[str, Any]) -> None:
+    group.update({key: _by_value(group.get(key), value, "cpu") for key, value in saved.items() if key != "params"})
+
+
+def state_by_value(live: Any, saved: Any, parameter: torch.Tensor, group: dict[str, Any]) -> Any:
+    """One parameter's state. Torch counts steps on the host, unless its kernels are fused or captured."""
+    state = _by_value(live, saved, parameter.device)
+    is_new_step = type(state) is dict and torch.is_tensor(state.get("step")) and "step" not in (live or ())
+    if is_new_step and not (group.get("fused") or group.get("capturable")):
+        state["step"] = state["step"].cpu()
+    return state
+
+
 def _by_value(live: Any, saved: Any, device: torch.device | str) -> Any:
     if isinstance(saved, torch.Tensor):
         if not isinstance(live, torch.Tensor):
-            return saved.to(device if saved.dim() else "cpu", copy=True)  # Torch counts steps on the host.
+            return saved.to(device, copy=True)
         if (live.shape, live.dtype, live.layout) != (saved.shape, saved.dtype, torch.strided):
             return saved.to(live.device, copy=True)
         dtensors.local(live).data.copy_(dtensors.local(saved))

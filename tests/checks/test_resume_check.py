@@ -15,7 +15,7 @@ from lightning_preempt._fit import resume_check
 from lightning_preempt._lightning import data, metrics
 from lightning_preempt._lightning import steps as recording
 from lightning_preempt._lightning.trainer_settings import TrainerSettings
-from lightning_preempt._state import module, optimizers, weights
+from lightning_preempt._state import ddp, module, optimizers, weights
 from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.loaders.tracker import LoaderTracker
 from lightning_preempt._store.backends import Folder
@@ -203,6 +203,14 @@ def test_alarm_for_attributes_that_are_excluded(tmp_path, script, pattern, subje
     assert f"{subject} differs" in verdict(script, tmp_path, exclude_state=pattern)
 
 
+def test_another_order_of_summation_is_only_rounding(tmp_path):
+    script = Script(kinds.Deep, lambda: loader(48), None, ranks=3)
+    interrupt(script, tmp_path)
+    assert "up to rounding in the update of the weights" in verdict(
+        script, tmp_path, before=without(ddp.DdpState, "restore", [])
+    )
+
+
 class Wobbly(Model):
     """Rounds otherwise in each process, as nondeterministic kernels do."""
 
@@ -233,7 +241,7 @@ class SetsRate(L.Callback):
 
 
 class Scaled(Model):
-    def __init__(self, scale=1):
+    def __init__(self, scale=1, run=""):
         super().__init__()
         self.save_hyperparameters()
 
@@ -245,7 +253,7 @@ class Scaled(Model):
     ("changes", "words"),
     [
         ({"callbacks": lambda: [SetsRate()]}, "the learning rate is not as before"),
-        ({"model": lambda: Scaled(2)}, "you have changed the hyperparameters"),
+        ({"model": lambda: Scaled(2)}, "you have changed scale"),
         ({"trainer": {"accumulate_grad_batches": 2}}, "you have changed the Trainer's accumulate_grad_batches"),
         ({"train": lambda: loader(noisy=True, num_workers=1)}, "you have changed num_workers"),
         ({"train": lambda: loader(noisy=True, batch_size=2)}, "nothing to compare"),
@@ -277,10 +285,16 @@ def test_edited_code_is_no_fault(tmp_path, monkeypatch):
     assert "you have changed the code of mine" in verdict(script, tmp_path)
 
 
-def test_change_of_the_rate_does_not_excuse_the_data(tmp_path):
-    script = Script(train=lambda: DataLoader(CountsInAClass(), 4))
+def test_change_of_the_model_or_the_rate_does_not_excuse_the_data(tmp_path):
+    script = Script(Scaled, train=lambda: DataLoader(CountsInAClass(), 4))
     interrupt(script, tmp_path)
-    assert "the data differs" in verdict(script, tmp_path, 6, SetsRate())
+    assert "the data differs" in verdict(replace(script, model=lambda: Scaled(2)), tmp_path, 6, SetsRate())
+
+
+def test_run_name_that_is_new_at_each_launch_excuses_nothing(tmp_path):
+    script = Script(lambda: Scaled(run=f"run-{time.time()}"))
+    interrupt(script, tmp_path)
+    assert "differs" in verdict(script, tmp_path, before=forgets(forgets_momentum))
 
 
 class Stamped(Samples):
@@ -298,11 +312,12 @@ def test_field_that_never_repeats(tmp_path):
     for name, how in [("kill", "kill"), ("term", "term"), ("excluded", "term")]:
         interrupt(script, tmp_path / name, how)
     stored = b"".join(path.read_bytes() for path in fingerprints(tmp_path / "kill"))
-    assert len(stored) < 4000
+    assert len(stored) < 16_000
     assert not any(word in stored for word in (b"patient", b"confidential"))
     assert "bit for bit. That leaves out batch.patient 4711" in verdict(script, tmp_path / "kill")
     assert "differs from the earlier attempt's on rank 0 (batch.patient 4711)" in verdict(script, tmp_path / "term")
     assert "verified" in verdict(script, tmp_path / "excluded", exclude_state="batch.patient*")
+    assert not any(b"patient" in path.read_bytes() for path in tmp_path.rglob("_attempts/*"))
 
 
 @pytest.mark.parametrize("damage", [flip, truncate, os.remove])

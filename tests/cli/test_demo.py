@@ -6,6 +6,7 @@ from click.testing import CliRunner
 from lightning_preempt._cli import demo
 from lightning_preempt._cli.main import main
 from lightning_preempt._store.store import Store
+from tests.support import marks
 from tests.support.commands import ROOT, Command
 
 DEMO = ["-m", "lightning_preempt._cli", "demo"]
@@ -26,6 +27,7 @@ def test_demo_from_a_built_wheel_touches_only_what_it_created(tmp_path):
     assert [path.name for path in store.iterdir()] == ["mine"]
 
 
+@marks.launchers
 def test_demo_with_two_ranks_on_azurite(tmp_path, open_place):
     place = open_place("azure")
     connection = {"AZURE_STORAGE_CONNECTION_STRING": place.options["connection_string"]}

@@ -12,6 +12,7 @@ from dataclasses import replace
 import fsspec
 import pytest
 import torch
+from fsspec.implementations.local import LocalFileSystem
 from lightning.pytorch.callbacks import EarlyStopping, ModelCheckpoint
 from lightning.pytorch.loggers import CSVLogger, Logger, TensorBoardLogger
 from torch.utils.data import DataLoader
@@ -22,7 +23,7 @@ from lightning_preempt._cli.rehearsal.command import rehearse
 from lightning_preempt._lightning.isolation import isolate
 from tests.checks.test_resume_check import CountsInAClass, Hidden, ReadsOneField, Stamped, Wobbly
 from tests.support import kinds
-from tests.support.processes import Launch
+from tests.support.processes import Launch, kill_job
 from tests.support.servers import SECRET
 from tests.support.training import At, Model, Script, kill_at, loader
 
@@ -172,6 +173,16 @@ def test_what_has_no_effect_on_training_is_only_noted():
     assert not any("seconds" in note or "differs" in note for note in result.notes)
 
 
+def test_handler_that_exits_by_itself_is_noted():
+    def main():
+        signal.signal(signal.SIGTERM, lambda *_: sys.exit())
+        Script(val=None).main("real")
+
+    result = rehearsed(Script(), steps=3, main=main)
+    assert [resume.step for resume in result.resumes] == [1, 1]
+    assert "own handler of SIGTERM exits" in result.notes[0]
+
+
 def test_says_what_was_out_of_reach():
     result = rehearsed(Script(train=lambda: loader(400)), steps=3)
     assert result.verdict == "exact"
@@ -219,6 +230,9 @@ def test_real_run_is_left_as_it_was(tmp_path):
         os.chdir(tmp_path)
         loggers = [CSVLogger("logs", version="pinned"), TensorBoardLogger(tmp_path, version=0), Tracker()]
         loggers[0].log_hyperparams({"made": "before the Trainer"})
+        if current_plan():
+            saves_config = At(0, lambda trainer: trainer.loggers[2].experiment.config.update({}), "on_train_start")
+            callbacks = (saves_config,)
         saves = [
             At(1, lambda trainer: trainer.save_checkpoint("by hand.ckpt")),
             ModelCheckpoint("best", save_last=True, every_n_train_steps=1),
@@ -239,6 +253,24 @@ def test_real_run_is_left_as_it_was(tmp_path):
     result = rehearsed(Script(), main=main)
     assert (result.verdict, result.resumes[0].step) == ("exact", 2)
     assert files() == before
+
+
+def test_real_files_that_a_ckpt_path_names_are_not_deleted(tmp_path):
+    def main(*callbacks, **options):
+        fsspec.register_implementation("bucket", Bucket, clobber=True)
+        best = ModelCheckpoint(f"bucket://{tmp_path}", every_n_train_steps=1)
+        Script(val=None, trainer={"enable_checkpointing": True}).main(*callbacks, best, **options)
+
+    class Bucket(LocalFileSystem):
+        protocol = "bucket"
+        _strip_protocol = classmethod(lambda cls, path: str(path).removeprefix("bucket://"))
+
+    Launch(lambda: main(None, At(3, lambda _: kill_job()))).killed()
+    (real,) = tmp_path.iterdir()
+    result = rehearsed(Script(), steps=3, main=lambda: main("real", ckpt_path=real))
+    assert result.verdict == "exact", result
+    assert result.resumes[0].step == 3
+    assert list(tmp_path.iterdir()) == [real]
 
 
 def test_slurm_job_is_never_requeued(tmp_path, monkeypatch):

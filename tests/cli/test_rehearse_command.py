@@ -13,13 +13,14 @@ import pytest
 import yaml
 
 from lightning_preempt._checks.plan import VARIABLE
+from lightning_preempt._cli.rehearsal import interrupts
 from tests.cli.test_command import run
 from tests.lightning.test_launchers import settings, torchrun
+from tests.support import marks
 from tests.support.commands import TRAIN
 from tests.support.servers import free_port
 from tests.support.waiting import wait_until
 
-slow = pytest.mark.skipif(not os.environ.get("LAUNCHERS"), reason="make test-launchers runs it")
 HYDRA_SCRIPT = """
 import hydra, lightning as L
 from tests.support.train import Model
@@ -78,7 +79,7 @@ def test_lightning_cli(start, tmp_path):
     assert os.listdir(tmp_path) == ["mine.yaml"]
 
 
-@slow
+@marks.launchers
 @pytest.mark.parametrize(("strategy", "package"), [("ddp", "pytorch_lightning"), ("ddp_spawn", "lightning.pytorch")])
 def test_lightnings_launchers(start, tmp_path, strategy, package, monkeypatch):
     monkeypatch.setenv("PACKAGE", package)
@@ -86,13 +87,13 @@ def test_lightnings_launchers(start, tmp_path, strategy, package, monkeypatch):
     assert os.listdir(tmp_path) == []
 
 
-@slow
+@marks.launchers
 def test_torchrun(start):
     launcher = torchrun(f"--master-port={free_port()}", "--nproc-per-node=2", "--max-restarts=3")
     assert_exact(start, *launcher, TRAIN, settings(dirpath="real", devices=2, strategy="ddp"), ranks=2)
 
 
-@slow
+@marks.launchers
 def test_hydra_under_ddp(start, tmp_path):
     callback = {"_target_": "lightning_preempt.PreemptCheckpoint", "dirpath": str(tmp_path / "real")}
     trainer = {"_target_": "lightning.Trainer", "accelerator": "cpu", "max_epochs": -1, "callbacks": [callback]}
@@ -109,6 +110,30 @@ def test_endless_script_without_the_callback_is_stopped(start, tmp_path):
     assert "has no PreemptCheckpoint" in process.communicate()[1]
     assert process.returncode == 6
     assert os.listdir(tmp_path) == []
+
+
+@marks.launchers
+def test_shared_memory_of_a_killed_script_is_freed(start):
+    program = """import torch, lightning as L, tests.support.train as t
+torch.multiprocessing.set_sharing_strategy("file_system")
+shared = torch.ones(9).share_memory_()
+print("SHARED", shared.untyped_storage()._share_filename_cpu_()[1].decode())
+L.Trainer().fit(t.Model())"""
+    name = start("--", sys.executable, "-c", program).communicate()[1].partition("SHARED /")[2].split()[0]
+    assert name.startswith("torch_")
+    assert not Path("/dev/shm", name).exists()
+
+
+def test_signal_waits_for_the_clean_up():
+    def clean_up():
+        with interrupts.as_keyboard_interrupts(), interrupts.deferred():
+            signal.raise_signal(signal.SIGTERM)
+            done.append(True)
+
+    done = []
+    with pytest.raises(KeyboardInterrupt):
+        clean_up()
+    assert done
 
 
 def test_failing_command_shows_its_output_as_text(start):

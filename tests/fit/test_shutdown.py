@@ -42,9 +42,19 @@ def assert_stops_and_continues(script, dirpath, step, *callbacks, code=143, **op
 
 @pytest.mark.core
 @pytest.mark.parametrize(("ranks", "rank"), [(1, 0), (2, 0), (2, 1), (2, None), (3, 2)])
-def test_sigterm_to_any_rank(tmp_path, ranks, rank):
+def test_sigterm_to_any_rank(tmp_path, ranks, rank, slow_steps):
     script = Script(train=lambda: loader(16 * ranks), ranks=ranks)
     assert_stops_and_continues(script, tmp_path, 5, At(5, terminate, rank=rank))
+
+
+def test_quick_step_waits_for_no_rank_and_a_signal_is_acted_on_where_none_has_passed(tmp_path, monkeypatch):
+    def lag(trainer):
+        wait_until((tmp_path / "ahead").exists, 20)
+        terminate(trainer)
+
+    monkeypatch.setattr(controller, "SLOW_STEP_SECONDS", 1000)
+    ahead = At(5, lambda _: (tmp_path / "ahead").touch(), "on_train_batch_start", rank=0)
+    assert_stops_and_continues(Script(train=lambda: loader(32), ranks=2), tmp_path, 6, At(5, lag, rank=1), ahead)
 
 
 @pytest.mark.parametrize("ranks", [1, 2])

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from tests.support import marks
 from tests.support.commands import TRAIN, Command
 from tests.support.servers import free_port
 from tests.support.training import steps
@@ -25,9 +26,9 @@ def weights(tmp_path_factory):
     ("strategy", "package", "fate", "code", "step"),
     [
         ("ddp", "lightning.pytorch", "term", 143, 6),
-        ("ddp", "pytorch_lightning", "kill all", -signal.SIGKILL, 5),
+        pytest.param("ddp", "pytorch_lightning", "kill all", -signal.SIGKILL, 5, marks=marks.launchers),
         ("ddp_spawn", "pytorch_lightning", "term", -signal.SIGTERM, 6),
-        ("ddp_spawn", "lightning.pytorch", "term parent", -signal.SIGTERM, 6),
+        pytest.param("ddp_spawn", "lightning.pytorch", "term parent", -signal.SIGTERM, 6, marks=marks.launchers),
     ],
 )
 def test_lightnings_launchers(tmp_path, weights, strategy, package, fate, code, step):

@@ -47,8 +47,10 @@ def assert_same_command_resumes(folder, weights, *arguments):
     assert [reported(output, key) for key in ("start", "weights", "hello")] == [[6], weights, [True]]
 
 
-@pytest.mark.parametrize("config", sorted((ROOT / "configs").iterdir()), ids=lambda path: path.name)
-def test_each_shipped_config(config, tmp_path, weights, start_server, monkeypatch):
+@pytest.mark.parametrize(
+    "config", [ROOT / f"configs/{store}.yaml" for store in ("local", *SCHEMES)], ids=lambda path: path.name
+)
+def test_config_for_each_store(config, tmp_path, weights, start_server, monkeypatch):
     if config.stem != "local":
         options = start_server(config.stem).place("").options
         for protocol in fsspec.get_filesystem_class(SCHEMES[config.stem]).protocol:

@@ -17,7 +17,10 @@ TORCH_OR_OURS = {
     "_prctl_pr_set_pdeathsig",
     "_find_last",
     "_config",
+    "_create_experiment",
     "_buffers",
+    "_parameters",
+    "_extra_state",
     "_dataloader",
     "_load_from_state_dict",
     "_groups",
@@ -28,6 +31,9 @@ TORCH_OR_OURS = {
     "_should_reload_",
     "_dl_reload_epoch",
 }
+
+
+ADAPTERS_OF_OTHERS = ("fsdp.py", "deepspeed.py")  # Their private names are torch's and DeepSpeed's.
 
 
 def private_names(path):
@@ -42,7 +48,8 @@ def private_names(path):
 
 
 def test_every_private_name_is_listed_and_used_in_one_place():
-    inside = {name for path in (PACKAGE / "_lightning").rglob("*.py") for name in private_names(path)}
+    paths = [path for path in (PACKAGE / "_lightning").rglob("*.py") if path.name not in ADAPTERS_OF_OTHERS]
+    inside = {name for path in paths for name in private_names(path)}
     assert inside - LISTED - TORCH_OR_OURS == set()
     for path in PACKAGE.rglob("*.py"):
         if "_lightning" not in path.relative_to(PACKAGE).parts:

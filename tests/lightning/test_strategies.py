@@ -5,7 +5,7 @@ import json
 import lightning as L
 import pytest
 import torch
-from lightning.pytorch.strategies import DeepSpeedStrategy, FSDPStrategy, ModelParallelStrategy
+from lightning.pytorch.strategies import ModelParallelStrategy, XLAStrategy
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.optim import ZeroRedundancyOptimizer
@@ -13,6 +13,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 
 from lightning_preempt import ConfigurationError, PreemptCheckpoint, load_checkpoint
 from lightning_preempt._io import plan
+from tests.support import marks
 from tests.support.damage import folders, note_reads
 from tests.support.kinds import Ema
 from tests.support.processes import Launch, note
@@ -55,7 +56,7 @@ def script(data, tensor, width=24, **settings):
     )
 
 
-@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), (2, 2)], ids=str)
+@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), pytest.param((2, 2), marks=marks.sharded)], ids=str)
 def test_resume_on_the_same_mesh_is_exact(tmp_path, mesh):
     assert_exact_everywhere(script(*mesh), tmp_path, stride=3)
 
@@ -136,9 +137,8 @@ def test_zero_redundancy_optimizer_is_exact_but_not_resizable(tmp_path):
     Script(Zero, ranks=3).launch(tmp_path / "whole").refused("split over 2 ranks", "Run it on 2 again")
 
 
-@pytest.mark.parametrize("kind", [FSDPStrategy, DeepSpeedStrategy])
-def test_strategies_that_need_a_gpu_and_bypass_us_are_refused(kind, tmp_path):
+def test_strategy_that_we_do_not_know_is_refused(tmp_path):
     trainer = L.Trainer(logger=False)
-    trainer._accelerator_connector.strategy = object.__new__(kind)  # Neither can be made on this machine.
-    with pytest.raises(ConfigurationError, match=f"under {kind.__name__}.*DDP.*ModelParallelStrategy"):
+    trainer._accelerator_connector.strategy = object.__new__(XLAStrategy)  # It cannot be made on this machine.
+    with pytest.raises(ConfigurationError, match=r"under XLAStrategy.*DDP.*ModelParallelStrategy"):
         PreemptCheckpoint(tmp_path).setup(trainer, Model(), "fit")

@@ -107,7 +107,7 @@ def test_protocol(service, cloud, event, certain):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 @pytest.mark.parametrize(("event", "saved"), [("instance-action", [12, 11, 10, 9]), ("rebalance", [12, 9])])
-def test_notice_saves_at_once_and_training_goes_on(service, tmp_path, event, saved, ranks):
+def test_notice_saves_at_once_and_training_goes_on(service, tmp_path, event, saved, ranks, slow_steps):
     def announce(trainer):
         service.event_file.write_text(event)
         wait_until(lambda: preempt_of(trainer)._fit.monitor.level())

@@ -156,6 +156,7 @@ RANKS = {
     "two ranks that drift apart": Script(kinds.HeadOnly, callbacks=finetuning, ranks=2),
 }
 HABITS = {
+    "weights cast at the start": Script(habits.CastsItself, val=None, trainer={"max_epochs": 1}),
     "unsaved attributes": Script(habits.Unsaved),
     "Trainer's setting changed by a hook": Script(habits.ClipsLater, val=None),
     "replay buffer shared with a stream": Script(habits.Agent, lambda: None, None),

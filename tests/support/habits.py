@@ -42,6 +42,14 @@ class Unsaved(Model):
         return self.loss(random.choice(self.memory)) * self.steps / self.head.temperature + pull
 
 
+class CastsItself(Model):
+    def on_train_start(self):
+        self.to(torch.bfloat16)
+
+    def loss(self, batch):
+        return super().loss(batch.bfloat16())
+
+
 class ClipsLater(Model):
     def on_train_epoch_end(self):
         if self.current_epoch == 0:

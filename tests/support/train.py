@@ -13,6 +13,8 @@ import importlib
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_preempt._fit import controller
+
 PACKAGE = os.environ.get("PACKAGE", "lightning.pytorch")
 pl = importlib.import_module(PACKAGE)
 
@@ -39,6 +41,7 @@ class Model(pl.LightningModule):
     def on_train_start(self):
         if self.global_rank == 0:
             report(start=self.global_step)
+        controller.SLOW_STEP_SECONDS = 0.0  # So that all ranks stop at the very step at which one is signalled.
         self.is_first_attempt = self.global_step == 0
 
     def on_train_batch_end(self, *_):

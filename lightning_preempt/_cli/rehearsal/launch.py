@@ -14,6 +14,7 @@ import click
 import psutil
 
 from lightning_preempt._checks.plan import VARIABLE, Event, Plan
+from lightning_preempt._cli.rehearsal import interrupts
 from lightning_preempt._log import printable
 
 # Given the environment, runs the script until the context ends. What it yields polls for the exit status.
@@ -21,6 +22,7 @@ Starter = Callable[[Mapping[str, str], Path], AbstractContextManager[Callable[[]
 
 _POLL_SECONDS = 0.02
 _STRAGGLER_SECONDS = 30.0  # For the ranks of a launcher that has gone on SIGTERM, as `ddp_spawn`'s does.
+_JANITOR_SECONDS = 10.0
 _OUTPUT_BYTES = 20_000
 
 
@@ -114,14 +116,18 @@ def command_starter(command: Sequence[str]) -> Starter:
                 printable(f"Cannot run {command[0]}: {error.strerror}. Give the whole command, as in: python train.py")
             ) from None
         finally:
-            _kill_all(process, environment[VARIABLE])
+            with interrupts.deferred():
+                _kill_all(process, environment[VARIABLE])
 
     return start
 
 
 def _kill_all(root: "subprocess.Popen[bytes] | None", marker: str) -> None:
     """torchrun gives each rank a session, and a rank may outlive its parent. All have inherited our variable."""
+    deadline = time.monotonic() + _JANITOR_SECONDS
     while found := _processes(root, marker):
+        if time.monotonic() < deadline:
+            found = [process for process in found if not _is_janitor(process)]
         for send in (psutil.Process.suspend, psutil.Process.kill):  # Or one might act on the death of another.
             for process in found:
                 with suppress(psutil.Error):
@@ -129,6 +135,13 @@ def _kill_all(root: "subprocess.Popen[bytes] | None", marker: str) -> None:
         if root:
             root.wait()
         time.sleep(_POLL_SECONDS)
+
+
+def _is_janitor(process: psutil.Process) -> bool:
+    """Such a helper frees the shared memory of the others once they are gone, and then ends by itself."""
+    with suppress(psutil.Error):
+        return any(name in word for word in process.cmdline() for name in ("torch_shm_manager", "resource_tracker"))
+    return False
 
 
 def _processes(root: "subprocess.Popen[bytes] | None", marker: str) -> list[psutil.Process]:

@@ -92,8 +92,6 @@ class Rehearsal:
                     return Difference(start["step"] + 1, "resume", 0, detail, causes.OF_NO_RESUME)
             if "saved" in trace.end:
                 result.saves.append(trace.end["saved"])
-            elif coming and coming.signal == "SIGTERM":
-                result.notes.append("SIGTERM ended the script without a save. Does a handler of its own exit?")
             if difference := reference.difference(trace, is_resumed=earlier is not None):
                 return difference
             if names := sorted(reference.other_metrics(trace)):

@@ -5,7 +5,6 @@ import pickle
 import secrets
 import shlex
 import shutil
-import signal
 import tempfile
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
@@ -14,7 +13,8 @@ from typing import NamedTuple
 
 import click
 
-from lightning_preempt._checks.plan import VARIABLE, Plan
+from lightning_preempt._checks.plan import CREDENTIALS, VARIABLE, Plan
+from lightning_preempt._cli.rehearsal import interrupts
 from lightning_preempt._errors import PreemptError, StoreError
 from lightning_preempt._log import printable
 from lightning_preempt._platforms import job_ids
@@ -23,7 +23,6 @@ from lightning_preempt._store.clients import require_driver
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
 
-_STOPPING_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGHUP)
 # Lightning, submitit and scripts all requeue through this program.
 _SCONTROL = """#!/bin/sh
 for word; do case "$word" in requeue*) exit 0;; esac; done
@@ -58,29 +57,23 @@ class Scratch(NamedTuple):
 def open_scratch(store: str | None) -> Iterator[Scratch]:
     """All of it is gone afterwards, also after Ctrl+C, SIGTERM or a hangup."""
     root, name = None if store is None else urls.normalize(store, "--store"), f"rehearsal-{secrets.token_hex(4)}"
-    with ExitStack() as handlers:
-        for number in _STOPPING_SIGNALS:
-            if number == signal.SIGINT or signal.getsignal(number) != signal.SIG_IGN:
-                handlers.callback(signal.signal, number, signal.signal(number, _interrupt))
-        with ExitStack() as cleanup:
-            # A short name, since the path of a socket in it is limited to about 100 bytes.
-            folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lp-"))).resolve()
-            scratch = Scratch(name, folder, f"{root}/{name}" if root else str(folder / "store"))
-            _guard_scontrol(folder / "bin")
-            if urls.scheme_of(scratch.store):
-                require_driver(scratch.store)
-                os.mkfifo(pipe := Plan(str(folder / "any"), "", 0).credentials)
-                cleanup.callback(os.close, reader := os.open(pipe, os.O_RDWR | os.O_NONBLOCK))
-                cleanup.callback(_empty_bucket, scratch.store, reader)
-            else:
-                _make_folder(Path(scratch.store), cleanup)
+    with interrupts.as_keyboard_interrupts(), ExitStack() as cleanup:
+        # A short name, since the path of a socket in it is limited to about 100 bytes.
+        folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lp-"))).resolve()
+        scratch = Scratch(name, folder, f"{root}/{name}" if root else str(folder / "store"))
+        _guard_scontrol(folder / "bin")
+        if urls.scheme_of(scratch.store):
+            require_driver(scratch.store)
+            os.mkfifo(pipe := folder / CREDENTIALS)
+            cleanup.callback(os.close, reader := os.open(pipe, os.O_RDWR | os.O_NONBLOCK))
+            cleanup.callback(_empty_bucket, scratch.store, reader)
+        else:
+            _make_folder(Path(scratch.store), cleanup)
+        try:
             yield scratch
-
-
-def _interrupt(*_: object) -> None:
-    for number in _STOPPING_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)  # A second Ctrl+C must not cut the clean-up short.
-    raise KeyboardInterrupt
+        finally:
+            with interrupts.deferred():
+                cleanup.close()
 
 
 def _guard_scontrol(folder: Path) -> None:

@@ -4,11 +4,14 @@ from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.strategies.adapter import StrategyAdapter as StrategyAdapter
+from lightning_preempt._lightning.strategies.deepspeed import DeepSpeedAdapter
+from lightning_preempt._lightning.strategies.fsdp import FsdpAdapter
 from lightning_preempt._lightning.strategies.model_parallel import ModelParallelAdapter
 
 # By the name of Lightning's class. The first that a strategy is an instance of counts, and `None` refuses it.
 ADAPTERS: dict[str, type[StrategyAdapter] | None] = {
-    "DeepSpeedStrategy": None,
+    "DeepSpeedStrategy": DeepSpeedAdapter,
+    "FSDPStrategy": FsdpAdapter,
     "SingleDeviceXLAStrategy": None,
     "ModelParallelStrategy": ModelParallelAdapter,
     "DDPStrategy": StrategyAdapter,
@@ -24,6 +27,6 @@ def adapter_for(trainer: Trainer, default: type[StrategyAdapter] | None = None) 
         return adapter(trainer)
     raise ConfigurationError(
         f"PreemptCheckpoint cannot protect a run under {type(trainer.strategy).__name__}. It works on a single device, "
-        "under DDP, and under ModelParallelStrategy, which offers FSDP2 and tensor parallelism. Change the "
-        "strategy, or remove the callback."
+        "and under DDP, FSDPStrategy, DeepSpeedStrategy and ModelParallelStrategy. Change the strategy, "
+        "or remove the callback."
     )

@@ -5,6 +5,7 @@ import re
 from lightning_preempt._io import dtensors
 from lightning_preempt._io.flatten import tensor_name
 from lightning_preempt._io.keys import KEY, StateTree
+from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Templates
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.strategies.adapter import StrategyAdapter
@@ -12,7 +13,7 @@ from lightning_preempt._patches import Patches
 from lightning_preempt._state import optimizers
 from lightning_preempt._state.module import named_parameters, plain_name
 
-_OPTIMIZER_STATE = re.compile(r"optimizer_states/(\d+)/state/(\d+)/")
+_OPTIMIZER_STATE = re.compile(r"optimizer_states/(\d+)/state/([^/]+)/")
 
 
 class ModelParallelAdapter(StrategyAdapter):
@@ -24,7 +25,7 @@ class ModelParallelAdapter(StrategyAdapter):
             if reshard := getattr(module, "reshard", None):
                 reshard()
 
-    def local_state(self) -> StateTree:
+    def local_state(self, ranks: Ranks) -> StateTree:
         trainer = self._trainer
         with Patches() as patches:
             patches.set(trainer.strategy, "optimizer_state", optimizers.local_state)
@@ -53,8 +54,10 @@ class ModelParallelAdapter(StrategyAdapter):
             own = live.get(plain_name(name.rpartition("/")[2]))
             if name.startswith(("state_dict/", f"{KEY}/model/gradients/")):
                 candidates = [own]
-            elif match := _OPTIMIZER_STATE.match(name):
-                which, index = map(int, match.groups())
+            elif (match := _OPTIMIZER_STATE.match(name)) and not match[2].isdigit():  # From FSDP or DeepSpeed.
+                candidates = [live.get(match[2])]
+            elif match:
+                which, index = int(match[1]), int(match[2])
                 candidates = [p for parameters in optimized[which : which + 1] for p in parameters[index : index + 1]]
             else:  # A callback's copy of a parameter, say.
                 candidates = [own, *live.values()] if was_distributed else []

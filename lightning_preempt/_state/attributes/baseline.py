@@ -303,7 +303,8 @@ def _sample_of_items(container: object) -> list[int]:
 
 
 def _shape(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    return None if torch.nn.parameter.is_lazy(tensor) else tuple(tensor.shape)
+    """Under ZeRO stage 3, a parameter is empty except while it is used."""
+    return None if torch.nn.parameter.is_lazy(tensor) else tuple(getattr(tensor, "ds_shape", tensor.shape))
 
 
 def _address(tensor: torch.Tensor) -> int:

@@ -18,6 +18,7 @@ from torch.utils.data import DataLoader
 
 from lightning_preempt._io.objects import attributes_of, per_class, plain_base
 from lightning_preempt._state.digest import is_array
+from lightning_preempt._state.module import WRAPPED, is_flat_parameter
 
 Key = str | int
 Path = tuple[Key, ...]  # A root's name, and the attributes, keys and indices that lead on from there.
@@ -99,7 +100,7 @@ STRUCTURE = (
 # Handles on the world outside, and machinery whose state is saved in another way.
 _NOT_SEARCHED = re.compile(
     r"(logging|threading|queue|_?io|socket|multiprocessing|concurrent|asyncio|subprocess|tempfile|weakref|tqdm|rich"
-    r"|lightning_preempt|torch\.(distributed|optim\.lr_scheduler|amp|_dynamo|utils\.(hooks|tensorboard))"
+    r"|deepspeed|lightning_preempt|torch\.(distributed|optim\.lr_scheduler|amp|_dynamo|utils\.(hooks|tensorboard))"
     r"|(lightning\.\w+|pytorch_lightning|lightning_fabric)\.(trainer|loggers|loops|plugins|profilers|strategies|core\.optimizer)"
     r")\b"
 )
@@ -171,12 +172,19 @@ def searched_attributes(thing: object, ignored: frozenset[str]) -> dict[Key, Any
     if isinstance(thing, torch.nn.Module) and attributes.get("_forward_pre_hooks"):
         for name in attributes["_parameters"]:  # Pruning and weight norm compute `weight` from `weight_...` each time.
             found.pop(name.rpartition("_")[0], None)
+    if isinstance(thing, torch.nn.Module):  # FSDP's views of its gathered weights, whose memory it has freed.
+        for name in [
+            name for name, held in found.items() if type(held) is torch.Tensor and is_flat_parameter(held._base)
+        ]:
+            del found[name]
     return found
 
 
 def unwrapped(value: Any) -> Any:
-    """A module is the same whether or not it was given to `torch.compile`."""
-    return value._modules.get("_orig_mod", value) if isinstance(value, torch.nn.Module) else value
+    """A module is the same whether or not it has been compiled, sharded or checkpointed."""
+    while isinstance(value, torch.nn.Module) and (name := next(filter(value._modules.__contains__, WRAPPED), None)):
+        value = value._modules[name]
+    return value
 
 
 def spelled(path: Path) -> str:

@@ -1,0 +1,34 @@
+"""The memory of the staging buffer."""
+
+import ctypes
+import mmap
+import os
+import weakref
+from contextlib import suppress
+
+import numpy as np
+from numpy.typing import NDArray
+
+_mappings: "weakref.WeakSet[mmap.mmap]" = weakref.WeakSet()
+
+
+def allocate(size: int) -> NDArray[np.uint8]:
+    """Page-aligned, and left out of forks. The kernel would copy pinned pages whole for each new loader worker."""
+    if not hasattr(mmap, "MADV_DONTFORK"):
+        return np.frombuffer(mmap.mmap(-1, size), np.uint8)
+    mapping = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE)
+    for advice in (mmap.MADV_DONTFORK, mmap.MADV_HUGEPAGE):
+        with suppress(OSError):
+            mapping.madvise(advice)
+    _mappings.add(mapping)
+    return np.frombuffer(mapping, np.uint8)
+
+
+def _keep_for_ever() -> None:
+    """A forked child lacks these pages. To free them would unmap whatever it has put at their address since."""
+    for mapping in _mappings:
+        ctypes.pythonapi.Py_IncRef(ctypes.py_object(mapping))
+    _mappings.clear()
+
+
+os.register_at_fork(after_in_child=_keep_for_ever)

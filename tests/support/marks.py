@@ -1,0 +1,8 @@
+"""Tests that are too slow for every run. Each kind has a `make` target."""
+
+import os
+
+import pytest
+
+launchers = pytest.mark.skipif(not os.environ.get("LAUNCHERS"), reason="make test-launchers runs it")
+sharded = pytest.mark.skipif(not os.environ.get("SHARDED"), reason="make test-sharded runs it")
