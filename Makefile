@@ -31,7 +31,7 @@ test-launchers: .venv/dev-installed servers
 	LAUNCHERS=1 $(BIN)/pytest -n 2 tests/cli/test_rehearse_command.py tests/cli/test_demo.py \
 		tests/lightning/test_launchers.py $(ARGS)
 
-test-sharded: .venv/dev-installed
+test-sharded: .venv/dev-installed servers
 	SHARDED=1 $(BIN)/pytest -n 2 tests/sharded tests/lightning/test_strategies.py $(ARGS)
 
 # With the machine's own Python and torch. It installs nothing, so run `make gpu-packages` first, where there is a network.

@@ -23,7 +23,6 @@ from lightning_preempt._store.clients import require_driver
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
-    import torch
 
 T = TypeVar("T")
 
@@ -144,18 +143,6 @@ class PreemptCheckpoint(Callback):
             self._fit.controller.on_boundary(boundary)
         if boundary is Boundary.END:
             self._fit.training.note_finished()
-
-    def on_before_backward(self, trainer: "pl.Trainer", pl_module: LightningModule, loss: "torch.Tensor") -> None:
-        """With the next hook, takes the fingerprint of the step after a checkpoint, by which a resume is checked."""
-        if self._fit:
-            self._fit.recorder.on_before_backward(loss)
-
-    def on_train_batch_end(
-        self, trainer: "pl.Trainer", pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
-    ) -> None:
-        """Does nothing on other steps."""
-        if (fit := self._fit) and fit.recorder.is_recording:
-            fit.recorder.on_train_batch_end(outputs, batch, ends_step=not fit.loop.state.strategy.is_accumulating())
 
     def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
         """A preemption does not wait for a long validation to end."""

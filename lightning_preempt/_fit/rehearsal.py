@@ -12,7 +12,6 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 import fsspec
-import torch
 
 from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._checks.fingerprint import Fingerprint
@@ -96,14 +95,10 @@ class Witness(Callback):
     def on_train_batch_start(self, *args: object, **kwargs: object) -> None:
         self._report_start()
 
-    def on_before_backward(self, trainer: "pl.Trainer", pl_module: LightningModule, loss: torch.Tensor) -> None:
-        self._recorder.on_before_backward(loss)
-
     def on_train_batch_end(
         self, trainer: "pl.Trainer", pl_module: LightningModule, outputs: object, batch: object, batch_idx: int
     ) -> None:
         self._report_start()
-        self._recorder.on_train_batch_end(outputs, batch, ends_step=True)
         ends_step = not self._strategy.is_accumulating()
         self._steps += ends_step
         event: Event = {"kind": "batch", "epoch": trainer.current_epoch, "ends_step": ends_step}
@@ -142,7 +137,7 @@ class Witness(Callback):
     def _record_next(self) -> None:
         self._recorder.cancel()
         self._fingerprint = Fingerprint()
-        self._recorder.record_next(self._fingerprint.update, self._fingerprint.update)
+        self._recorder.record_next(self._fingerprint.update, self._fingerprint.update, until_optimizer_step=False)
 
     def _interrupt_if_due(self) -> None:
         due, controller = self._plan.interruption, self._fit and self._fit.controller

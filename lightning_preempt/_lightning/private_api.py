@@ -23,7 +23,7 @@ PRIVATE_NAMES = {
         _should_reload_train_dl on_advance_start on_iteration_done? on_run_start run setup_data""",
     "Trainer.fit_loop.epoch_loop": """
         _batches_that_stepped _broadcast_sigterm_tensor? _num_ready_batches_reached _results _should_check_val_fx
-        advance on_advance_end""",
+        advance automatic_optimization.run manual_optimization.run on_advance_end""",
     "Trainer.fit_loop.epoch_loop.val_loop": """
         _combined_loader _data_source _last_val_dl_reload_epoch _seen_batches_per_dataloader _should_reload_val_dl
         setup_data""",
@@ -36,7 +36,7 @@ PRIVATE_NAMES = {
     "Timer": "_duration",
     "ModelCheckpoint": "_save_checkpoint",
     "fetchers": "_PrefetchDataFetcher",
-    "Fetcher": "_combined_loader batches done fetched iterator length",
+    "Fetcher": "_batch? _combined_loader batches done fetched iterator length",
     "results": "_Metadata._sync _ResultMetric _Sync._should",
     "ResultMetric": "_computed _defaults _forward_cache _update_count has_reset",
     "call": "_call_setup_hook",

@@ -29,16 +29,16 @@ P = ParamSpec("P")
 Listener = Callable[[Fingerprint], None]
 
 
-@dataclass
+@dataclass(eq=False)
 class _Request:
     """One caller's wish for the next step, and how far that step has come."""
 
     on_batch: Listener
     on_step: Listener
-    has_batch: bool = False
-    weights: "_WeightSample | None" = None
+    until_optimizer_step: bool
+    weights: "_WeightSample | None" = None  # Once the batch has come.
     losses: list[float] | None = None
-    backward_losses: list[float] = field(default_factory=list)
+    backward_losses: list[torch.Tensor] = field(default_factory=list)
 
 
 class _WeightSample:
@@ -80,32 +80,34 @@ def _harmless(method: Callable[Concatenate["StepRecorder", P], None]) -> Callabl
 
 
 class StepRecorder(NotPickled):
-    """The caller passes on the hooks of the same names."""
+    """Patches the loop for just that step.
+
+    No hook gets a batch before the script's transforms do, and those cannot run for a job that is stopping. And what a
+    hook would see after the step depends on its place among the callbacks.
+    """
 
     def __init__(self, trainer: Trainer, strategy: StrategyAdapter, exclude: tuple[str, ...], patches: Patches) -> None:
-        self._strategy = strategy
-        self._trainer, self._until_batch = trainer, patches.enter_context(Patches())
+        self._trainer, self._strategy, self._patches = trainer, strategy, patches.enter_context(Patches())
         self._excluded = [pattern for pattern in exclude if pattern.startswith("batch")]
         self._requests: list[_Request] = []
 
-    def record_next(self, on_batch: Listener, on_step: Listener) -> None:
+    def record_next(self, on_batch: Listener, on_step: Listener, *, until_optimizer_step: bool = True) -> None:
         """`on_batch` gets what is known once the next batch is fetched, and `on_step` what the step adds to that."""
-        if not self.awaits_batch:
-            # No hook gets a batch before the script's transforms do, and those cannot run for a job that is stopping.
-            self._until_batch.wrap(self._trainer.precision_plugin, "convert_input", self._convert_input)
-        self._requests.append(_Request(on_batch, on_step))
+        if not self._requests:
+            trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
+            self._patches.wrap(trainer.precision_plugin, "convert_input", self._convert_input)
+            self._patches.wrap(trainer.strategy, "backward", self._backward)
+            for optimization in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
+                self._patches.wrap(optimization, "run", self._train_on_batch)
+        self._requests.append(_Request(on_batch, on_step, until_optimizer_step))
 
     def cancel(self) -> None:
         self._requests = []
-        self._until_batch.close()
-
-    @property
-    def is_recording(self) -> bool:
-        return bool(self._requests)
+        self._patches.close()
 
     @property
     def awaits_batch(self) -> bool:
-        return any(not request.has_batch for request in self._requests)
+        return any(request.weights is None for request in self._requests)
 
     def fetch_batch(self) -> None:
         """For a fit that stops at this boundary: takes its next batch from the loaders, and trains on nothing."""
@@ -113,35 +115,42 @@ class StepRecorder(NotPickled):
         if fetcher is not None and hasattr(fetcher, "batches"):  # Otherwise `training_step` fetches for itself.
             self._note_batch(next(fetcher)[0])
 
-    @_harmless
-    def on_before_backward(self, loss: torch.Tensor) -> None:
-        for request in self._requests:
-            if request.losses is None and len(request.backward_losses) < _MAX_LOSSES:
-                request.backward_losses.append(_number(loss))
-
-    @_harmless
-    def on_train_batch_end(self, outputs: object, batch: object, *, ends_step: bool) -> None:
-        if self.awaits_batch:  # With `dataloader_iter`, the batch is known only now.
-            self._note_batch(batch)
-        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
-        for request in self._requests:
-            if request.losses is None:
-                request.losses = [_number(loss)] if isinstance(loss, torch.Tensor) else request.backward_losses
-        requests, self._requests = (self._requests, []) if ends_step else ([], self._requests)
-        for request in requests:
-            assert request.weights
-            request.on_step(
-                {"losses": request.losses or [], "tolerance": self._tolerance(), **request.weights.after_step()}
-            )
-
     def _convert_input(self, convert: Callable[[object], object], batch: object) -> object:
         if self._trainer.training and self.awaits_batch:
             self._note_batch(batch)
         return convert(batch)
 
+    def _backward(self, backward: Callable[..., object], loss: torch.Tensor, *args: object, **kwargs: object) -> object:
+        for request in self._requests:
+            if request.losses is None and len(request.backward_losses) < _MAX_LOSSES:
+                request.backward_losses.append(loss.detach())
+        return backward(loss, *args, **kwargs)
+
+    def _train_on_batch(self, run: Callable[..., object], *args: object, **kwargs: object) -> object:
+        outputs = run(*args, **kwargs)
+        if self.awaits_batch:  # With `dataloader_iter`, the batch is known only now.
+            self._note_batch(getattr(self._trainer.fit_loop._data_fetcher, "_batch", None))
+        self._note_outputs(outputs)
+        return outputs
+
+    @_harmless
+    def _note_outputs(self, outputs: object) -> None:
+        loss = outputs.get("loss") if isinstance(outputs, Mapping) else outputs
+        for request in list(self._requests):
+            if request.losses is None:
+                request.losses = list(
+                    map(_number, [loss] if isinstance(loss, torch.Tensor) else request.backward_losses)
+                )
+            if request.weights and not (request.until_optimizer_step and self._strategy.is_accumulating()):
+                self._requests.remove(request)
+                request.on_step(
+                    {"losses": request.losses, "tolerance": self._tolerance(), **request.weights.after_step()}
+                )
+        if not self._requests:
+            self.cancel()
+
     @_harmless
     def _note_batch(self, batch: object) -> None:
-        self._until_batch.close()
         trainer, device = self._trainer, self._trainer.strategy.root_device
         trained = [each for each in self._strategy.stepped_tensors() if each.requires_grad]
         states = {**generators.capture_globals(), "the accelerator": generators.capture_device(device)}
@@ -155,8 +164,8 @@ class StepRecorder(NotPickled):
         }
         weights = _WeightSample(trained)
         for request in self._requests:
-            if not request.has_batch:
-                request.has_batch, request.weights = True, weights
+            if request.weights is None:
+                request.weights = weights
                 request.on_batch(fingerprint)
 
     def _digest(self, batch: object) -> BatchDigest:
@@ -180,7 +189,7 @@ class StepRecorder(NotPickled):
     def _tolerance(self) -> float:
         trainer, precision = self._trainer, str(self._trainer.precision)
         dtypes = {each.dtype for each in trainer.lightning_module.parameters() if each.is_floating_point()}
-        if "bf16" in precision or "engine" in precision or torch.get_float32_matmul_precision() == "medium":
+        if "bf16" in precision or "engine" in precision:
             dtypes.add(torch.bfloat16)
         if "16" in precision or trainer.strategy.root_device.type != "cpu":
             dtypes.add(torch.float16)  # TF32 has as many digits.

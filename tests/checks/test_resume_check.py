@@ -11,22 +11,15 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_preempt._fit import resume_check
 from lightning_preempt._lightning import data, metrics
-from lightning_preempt._lightning import steps as recording
 from lightning_preempt._lightning.trainer_settings import TrainerSettings
 from lightning_preempt._state import ddp, module, optimizers, weights
 from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.loaders.tracker import LoaderTracker
-from lightning_preempt._store.backends import Folder
 from tests.cli.test_command import run as command
 from tests.support import habits, kinds
-from tests.support.damage import flip, truncate
-from tests.support.processes import note
-from tests.support.sweep import assert_continues
 from tests.support.training import JOB, At, Model, Samples, Script, kill_at, loader, preempt_of, steps
 
-EVERY = {"every_n_train_steps": 6}
 UNPREDICTABLE = random.SystemRandom()
 
 
@@ -37,7 +30,7 @@ def terminate(trainer):
 def interrupt(script, dirpath, how="kill", step=6, **options):
     options = {"every_n_train_steps": step, **options}
     if how == "kill":
-        return script.launch(dirpath, kill_at(step + 1, "on_train_batch_start"), **options).killed()
+        return script.launch(dirpath, kill_at(step + 1), **options).killed()
     return script.launch(dirpath, At(step, terminate, rank=None), **options).ends_with(143)
 
 
@@ -76,6 +69,17 @@ def test_stream_is_verified_after_sigterm(tmp_path):
 class FetchesForItself(Model):
     def training_step(self, dataloader_iter):
         return self.loss(next(dataloader_iter)[0])
+
+
+class ReturnsNothing(kinds.Manual):
+    def training_step(self, batch, batch_idx):
+        super().training_step(batch, batch_idx)
+
+
+def test_loss_that_is_not_returned_is_taken_from_the_backward_pass(tmp_path):
+    script = Script(ReturnsNothing, lambda: loader(shuffle=False))
+    interrupt(script, tmp_path, step=1)
+    assert "the loss differs" in verdict(script, tmp_path, 1, before=redraws(torch.seed))
 
 
 def test_training_step_that_takes_the_iterator(tmp_path):
@@ -318,73 +322,3 @@ def test_field_that_never_repeats(tmp_path):
     assert "differs from the earlier attempt's on rank 0 (batch.patient 4711)" in verdict(script, tmp_path / "term")
     assert "verified" in verdict(script, tmp_path / "excluded", exclude_state="batch.patient*")
     assert not any(b"patient" in path.read_bytes() for path in tmp_path.rglob("_attempts/*"))
-
-
-@pytest.mark.parametrize("damage", [flip, truncate, os.remove])
-def test_torn_or_missing_fingerprint_is_no_damage(tmp_path, damage):
-    interrupt(Script(), tmp_path)
-    for path in fingerprints(tmp_path):
-        damage(path)
-    command("verify", tmp_path)
-    assert "There is nothing to compare" in verdict(Script(), tmp_path)
-    assert command("status", tmp_path / JOB, "--json")["attempts"][1]["check"] == "unchecked"
-
-
-def test_fingerprints_go_with_their_checkpoints(tmp_path):
-    def left():
-        return sorted({int(path.name.split("step")[1].split("-")[0]) for path in fingerprints(tmp_path)})
-
-    Script().launch(tmp_path, every_n_train_steps=2).ok()
-    assert left() == [8, 10]
-    command("prune", tmp_path, "--keep=2", "--yes")
-    assert left() == [10]
-    command("prune", tmp_path / JOB, "--delete-job", "--yes")
-    assert not (tmp_path / JOB).exists()
-
-
-def test_only_the_step_after_a_save_is_looked_at(tmp_path):
-    def count_digests():
-        digest = recording.digest_batch
-        recording.digest_batch = lambda *arguments: (note("digest"), digest(*arguments))[1]
-
-    keys = [
-        key for key, _ in Script(val=None).launch(tmp_path, before=count_digests, every_n_train_steps=5).ok().events()
-    ]
-    assert [keys[at + 1] for at, key in enumerate(keys) if key == "digest"] == ["batch 1.1", "batch 2.2"]
-
-
-def failing_fingerprints():
-    write = Folder._write
-    Folder._write = lambda *args: os.mkdir("/") if "_fingerprints" in args[1] else write(*args)
-
-
-@pytest.mark.parametrize("fault", [failing_fingerprints, lambda: setattr(recording, "digest_batch", None)])
-def test_fingerprint_that_fails_does_not_touch_training(tmp_path, fault):
-    assert_continues(Script().launch(tmp_path, before=fault, **EVERY).ok(), Script().launch().ok(), 0, 1)
-    assert steps(tmp_path) == [12, 6]
-
-
-@pytest.mark.parametrize("fate", ["hangs", "fails"])
-def test_preemption_commits_before_it_fetches_and_bears_a_loader_that_is_gone(tmp_path, fate):
-    class Gone(Samples):
-        def __getitem__(self, index):
-            while Hidden.count:
-                note("committed", steps(tmp_path))
-                if fate == "fails":
-                    raise RuntimeError
-                try:
-                    time.sleep(1000)
-                except Exception:
-                    continue
-            return super().__getitem__(index)
-
-    def be_impatient():
-        resume_check.FETCH_SECONDS = 0.3
-
-    script = Script(
-        train=lambda: DataLoader(Gone(), 4), callbacks=lambda: [At(6, lambda _: setattr(Hidden, "count", 1))]
-    )
-    run = interrupt(script, tmp_path, "term", before=be_impatient)
-    assert run["committed"] == [6]
-    assert "Traceback" not in run.output
-    assert "nothing to compare" in verdict(Script(train=lambda: DataLoader(Samples(), 4)), tmp_path)

@@ -154,6 +154,12 @@ def test_save_hook_that_drops_and_casts_weights(tmp_path):
     assert_exact(script(fsdp(), SavesLess), tmp_path, (3, 2))
 
 
+@marks.sharded
+def test_straight_to_a_bucket(open_place):
+    place = open_place("s3")
+    assert_exact(script(fsdp()), place.url, (3, 2), storage_options=place.options)
+
+
 def test_sigterm_and_damage(tmp_path):
     job = script(fsdp())
     job.launch(tmp_path, At(5, terminate, rank=None), every_n_train_steps=3).ends_with(143)
