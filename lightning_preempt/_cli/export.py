@@ -52,7 +52,7 @@ def _make_ordinary(state: StateTree) -> list[str]:
         )
     if has_zero_partitions(state):
         del state["optimizer_states"]
-        omissions.append("The optimizer's state is left out, because it is split over the ranks.")
+        omissions.append("The optimizer's state is left out, because it is split over the ranks, as by ZeRO.")
     return omissions
 
 

@@ -12,6 +12,7 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, NoReturn
 
 import fsspec
+import torch
 
 from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._checks.fingerprint import Fingerprint
@@ -114,7 +115,10 @@ class Witness(Callback):
 
     def on_validation_end(self, trainer: "pl.Trainer", pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
-            metrics = {name: str(value.tolist()) for name, value in trainer.callback_metrics.items()}
+            metrics = {
+                name: str(value.tolist() if torch.is_tensor(value) else value)
+                for name, value in trainer.callback_metrics.items()
+            }
             self._report({"kind": "validation", "metrics": metrics})
 
     def on_train_end(self, trainer: "pl.Trainer", pl_module: LightningModule) -> None:

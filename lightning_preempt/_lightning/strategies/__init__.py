@@ -13,6 +13,7 @@ ADAPTERS: dict[str, type[StrategyAdapter] | None] = {
     "DeepSpeedStrategy": DeepSpeedAdapter,
     "FSDPStrategy": FsdpAdapter,
     "SingleDeviceXLAStrategy": None,
+    "XLAStrategy": None,
     "ModelParallelStrategy": ModelParallelAdapter,
     "DDPStrategy": StrategyAdapter,
     "SingleDeviceStrategy": StrategyAdapter,

@@ -67,10 +67,12 @@ class StrategyAdapter:
         return optimizers.layout_of(self._trainer.lightning_module, self.optimizers())
 
     def stepped_tensors(self) -> list[torch.Tensor]:
+        """Without those of a layer that has been replaced, which may stay in its optimizer."""
+        own = {id(each) for each in self._trainer.lightning_module.parameters() if not is_lazy(each)}
         found = (
             each for optimizer in self.optimizers() for group in optimizer.param_groups for each in group["params"]
         )
-        return [each for each in found if not is_lazy(each)]
+        return [each for each in found if id(each) in own]
 
     def is_accumulating(self) -> bool:
         """Whether gradients of the batches so far still wait for their optimizer step."""
