@@ -3,12 +3,16 @@ TORCH ?= torch==2.13.0
 GPU_PYTHON_VERSION ?= 3.12
 BIN := .venv/bin
 OLDER_LIGHTNING := 2.4.0 2.5.6
+CONDA_CREATE = "$$(command -v micromamba || command -v mamba || command -v conda)" create --quiet --yes \
+	--override-channels --channel conda-forge
+lowest = $(shell sed -nE 's/.*$(1)>=([0-9.]+)".*/\1/p' pyproject.toml)
+LOWEST = $(shell sed -nE '/^dependencies/,/^dev = /s/.*"([a-z0-9]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
 QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/manager tests/platforms/test_job_ids.py \
 	tests/lightning/test_private_api.py tests/state/test_attributes.py tests/checks/test_batches.py \
 	tests/fit/test_controller.py tests/test_callback.py tests/test_fixtures.py \
 	tests/test_patches.py tests/test_structure.py
 
-.PHONY: demo test test-quick test-older-lightning test-libraries test-launchers test-sharded test-gpu gpu-packages test-clusters lint soak bench servers
+.PHONY: demo test test-quick test-exact test-lowest test-older-lightning test-libraries test-launchers test-sharded test-gpu gpu-packages test-clusters test-mount lint soak bench servers
 
 demo: .venv/installed
 	$(BIN)/lightning-preempt demo
@@ -18,6 +22,13 @@ test: .venv/dev-installed servers
 
 test-quick: .venv/dev-installed
 	$(BIN)/pytest -n 2 -m "not server" $(QUICK) $(ARGS)
+
+test-exact: .venv/dev-installed
+	EVERY_BOUNDARY=1 $(BIN)/pytest -n 2 tests/state/test_exact.py $(ARGS)
+
+# The GCS emulator comes from .venv.
+test-lowest: .venv/dev-installed .tools/lowest/installed servers
+	PATH="$$PATH:$(CURDIR)/$(BIN)" .tools/lowest/bin/python -m pytest -n 2 -m core $(ARGS)
 
 test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%)
 	set -e; for version in $(OLDER_LIGHTNING); do \
@@ -49,6 +60,9 @@ gpu-packages:
 test-clusters: .venv/dev-installed .tools/ray
 	tests/clusters/run.sh
 
+test-mount: .venv/dev-installed servers
+	MOUNT=1 $(BIN)/pytest tests/faults/test_mount.py $(ARGS)
+
 lint: .venv/dev-installed
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
@@ -74,8 +88,17 @@ bench: .venv/dev-installed servers
 servers:
 	-test -x .tools/azurite/node_modules/.bin/azurite-blob || npm install --silent --prefix .tools/azurite azurite@3
 	-test -x .tools/minio/bin/minio || command -v minio || \
-		"$$(command -v micromamba || command -v mamba || command -v conda)" create --quiet --yes \
-		--prefix $(CURDIR)/.tools/minio --override-channels --channel conda-forge minio-server
+		$(CONDA_CREATE) --prefix $(CURDIR)/.tools/minio minio-server
+
+# Each `name>=version` of pyproject.toml, at just that version. Python and a torch for the CPU come from conda-forge.
+.tools/lowest/installed: pyproject.toml
+	rm -rf .tools/lowest
+	$(CONDA_CREATE) --prefix $(CURDIR)/.tools/lowest pip 'python=$(call lowest,requires-python = ")' \
+		'pytorch==$(call lowest,"torch)=cpu_generic*' 'numpy==$(call lowest,"numpy)'
+	.tools/lowest/bin/python -m pip install --quiet $(filter-out torch==%,$(LOWEST)) \
+		pytest pytest-timeout pytest-xdist hypothesis omegaconf tensorboard
+	.tools/lowest/bin/python -m pip install --quiet --no-deps --editable . 'torchdata==0.11.*'
+	touch $@
 
 # Lightning 2.4's progress bar fails on newer versions of Rich.
 .tools/lightning-%: | .venv/installed

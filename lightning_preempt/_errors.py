@@ -22,8 +22,14 @@ class DamagedCheckpointError(PreemptError):
 
 
 class IncompatibleCheckpointError(PreemptError):
-    """A whole checkpoint that must not be loaded here: a newer format, another training's, or one that runs code."""
+    """A whole checkpoint that must not be loaded here: a newer format, another training's, one that runs code, or one
+    that this machine lacks the memory or the packages for.
+    """
 
 
 class SupersededError(PreemptError):
     """A newer attempt of the same job has taken over."""
+
+
+class RankLostError(PreemptError):
+    """A rank that this one was waiting for has died or left."""

@@ -5,9 +5,8 @@ from dataclasses import dataclass
 from typing import Any
 
 from lightning_preempt._platforms import job_ids
-from lightning_preempt._store import urls
 from lightning_preempt._store.job import Job
-from lightning_preempt._store.store import Store
+from lightning_preempt._store.unexpanded import open_as_typed
 
 
 @dataclass(frozen=True)
@@ -32,7 +31,7 @@ def list_checkpoints(
         job_url: A job's folder, such as `PreemptCheckpoint.job_url`.
         storage_options: Passed to fsspec, on top of its own configuration.
     """
-    job = Job(Store.open(urls.normalize(job_url, "job_url"), storage_options))
+    job = Job(open_as_typed(job_url, "job_url", storage_options))
     return [CheckpointInfo(job.folder(name).url, name.step) for name in job.history().committed]
 
 
@@ -52,7 +51,7 @@ def load_checkpoint(
     from lightning_preempt._io.keys import without_our_keys
     from lightning_preempt._io.reader import LoadOptions
 
-    store = Store.open(urls.normalize(url), storage_options)
+    store = open_as_typed(url, "url", storage_options)
     return without_our_keys(load(store, LoadOptions(weights_only)).state)
 
 

@@ -12,6 +12,9 @@ from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._log import printable
 from lightning_preempt._platforms import job_ids
 from lightning_preempt._platforms.notices import CLOUDS
+from lightning_preempt._store.clients import require_driver
+from lightning_preempt._store.names import ATTEMPTS
+from lightning_preempt._store.unexpanded import refuse_unexpanded
 from lightning_preempt._store.urls import normalize, scheme_of
 
 NOTICES_VARIABLE = "LIGHTNING_PREEMPT_NOTICES"
@@ -32,6 +35,7 @@ class Settings:
     on_corrupt: str
     max_rollback_steps: int | None
     exit_code: int
+    grace_seconds: float | None
     notices: str
     max_outage_seconds: float | None
     sync_artifacts: bool
@@ -61,10 +65,20 @@ def own_origins() -> list[str]:
     return [token for process, token in _tokens.items() if process == os.getpid()]
 
 
+def store_url(given: str | os.PathLike[str]) -> str:
+    url = normalize(given, "dirpath")
+    require_driver(url)
+    if not scheme_of(url):  # A bucket is not asked before `setup`.
+        refuse_unexpanded(given, "dirpath")
+    return url
+
+
 def resolve_job_id(given: object, dirpath: str) -> job_ids.JobId:
     if (value := key(given, "job_id")) is not None:
         return job_ids.JobId(value, "the job_id argument")
-    if found := job_ids.detect(fallback=None if scheme_of(dirpath) else "default"):
+    # Release 0.1 took that variable for the job's ID.
+    began_as_0 = os.environ.get("TORCHELASTIC_RUN_ID") == "0" and os.path.isdir(os.path.join(dirpath, "0", ATTEMPTS))
+    if found := job_ids.detect(fallback=None if scheme_of(dirpath) else "0" if began_as_0 else "default"):
         return found
     raise ConfigurationError(
         f"No job ID was found, and {printable(dirpath)} may be shared with other jobs. Pass job_id=, or set "
@@ -112,6 +126,8 @@ def folders(value: Any) -> dict[str, str]:
     resolved = [(each, normalize(each, "sync_dirs")) for each in typed if each is not None]
     if any(scheme_of(folder) or os.path.isfile(folder) for _, folder in resolved):
         raise ConfigurationError("sync_dirs takes local folders. Name a file's folder, and leave out URLs.")
+    for each, _ in resolved:
+        refuse_unexpanded(each, "sync_dirs")
     return {os.path.normpath(each): folder for each, folder in resolved}
 
 

@@ -18,8 +18,6 @@ from lightning_preempt._lightning.isolation import isolate
 from lightning_preempt._lightning.snapshot import Boundary
 from lightning_preempt._lightning.workarounds import is_trial_run
 from lightning_preempt._patches import Patches
-from lightning_preempt._store import urls
-from lightning_preempt._store.clients import require_driver
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -49,6 +47,8 @@ class PreemptCheckpoint(Callback):
         on_corrupt: Whether to fail or start over when there are checkpoints and none is usable.
         max_rollback_steps: A fallback further than this behind the newest checkpoint counts as not usable.
         exit_code: The exit status after a save on SIGTERM.
+        grace_period: The platform's time from its signal to the kill, such as `"30s"`. The job exits a little before
+            that, with whatever is committed. Without it, only a silent store is given up, 20 s after the signal.
         notices: Whose eviction notices to poll: `auto`, `off`, `azure`, `gcp` or `aws`. By default
             `LIGHTNING_PREEMPT_NOTICES`, else `auto`, which polls only on local evidence of a cloud.
         max_outage: Fail once saves have been failing for this long. `None` never does.
@@ -74,6 +74,7 @@ class PreemptCheckpoint(Callback):
         on_corrupt: Literal["error", "restart"] = "error",
         max_rollback_steps: int | None = None,
         exit_code: int = 143,
+        grace_period: str | float | timedelta | None = None,
         notices: Literal["auto", "off", "azure", "gcp", "aws", False] | None = None,
         max_outage: str | float | timedelta | None = "1h",
         sync_artifacts: bool = True,
@@ -82,8 +83,7 @@ class PreemptCheckpoint(Callback):
         exclude_state: str | Sequence[str] = (),
         storage_options: dict[str, Any] | None = None,
     ) -> None:
-        url = urls.normalize(dirpath, "dirpath")
-        require_driver(url)
+        url = check.store_url(dirpath)
         self._settings = check.Settings(
             dirpath=url,
             job_id=check.resolve_job_id(job_id, url),
@@ -95,6 +95,7 @@ class PreemptCheckpoint(Callback):
             on_corrupt=check.choice(on_corrupt, "on_corrupt", ("error", "restart")),
             max_rollback_steps=_optional(check.whole_number, max_rollback_steps, "max_rollback_steps", 0),
             exit_code=check.whole_number(exit_code, "exit_code", 0, 255),
+            grace_seconds=_optional(parse_duration, grace_period, "grace_period"),
             notices=check.resolve_notices(notices),
             max_outage_seconds=_optional(parse_duration, max_outage, "max_outage"),
             sync_artifacts=check.flag(sync_artifacts, "sync_artifacts"),
@@ -143,6 +144,11 @@ class PreemptCheckpoint(Callback):
             self._fit.controller.on_boundary(boundary)
         if boundary is Boundary.END:
             self._fit.training.note_finished()
+
+    def on_train_batch_start(self, *args: object, **kwargs: object) -> None:
+        """Only now is it known whether this batch ends the epoch."""
+        if self._fit and self._fit.controller:
+            self._fit.controller.note_batch()
 
     def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
         """A preemption does not wait for a long validation to end."""

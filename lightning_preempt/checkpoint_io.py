@@ -27,6 +27,7 @@ from lightning_preempt._lightning.last_checkpoint import patch_last_lookup
 from lightning_preempt._log import log
 from lightning_preempt._store import names, urls
 from lightning_preempt._store.checkpoint import read_manifest
+from lightning_preempt._store.history import History
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import Manifest, Summary
 from lightning_preempt._store.store import MissingObjectError, Store
@@ -143,9 +144,17 @@ class ShardedCheckpointIO(CheckpointIO):
         return fallback.load(store, LoadOptions(weights_only, self._ranks, target))
 
     def _load_newest(
-        self, job: Job, weights_only: bool, target: LoadTarget, fit: int, max_rollback_steps: int | None
+        self,
+        job: Job,
+        history: History,
+        weights_only: bool,
+        target: LoadTarget,
+        fit: int,
+        max_rollback_steps: int | None,
     ) -> fallback.SearchResult:
-        return fallback.load_newest_valid(job, LoadOptions(weights_only, self._ranks, target), fit, max_rollback_steps)
+        return fallback.load_newest_valid(
+            job, LoadOptions(weights_only, self._ranks, target), fit, max_rollback_steps, history
+        )
 
     # The plugin's own bookkeeping.
 
@@ -185,9 +194,10 @@ class ShardedCheckpointIO(CheckpointIO):
         """The path is a job of its own that keeps one checkpoint."""
         history = job.history()
         _refuse_real_job(job, bool(history.recorded_attempts))
+        history = job.prune(history, history.abandoned(history.next_attempt()))
         name = names.CheckpointName(history.next_attempt(), history.next_sequence(), fit=1, step=step)
-        self._upload(shards, job.folder(name), {"step": step}, save, lambda manifest: job.note_manifest(name, manifest))
-        job.prune(history, sorted(filter(name.replaces, history.files)), name)
+        self._upload(shards, job.folder(name), {"step": step}, save, lambda manifest: None)
+        job.prune(history, sorted(filter(name.replaces, history.files)))
 
     def _find_last(self, places: list[tuple[str, str]], ask_lightning: Callable[[], str | None]) -> str | None:
         """The newest committed checkpoint in these folders whose name matches that folder's pattern."""
@@ -196,8 +206,9 @@ class ShardedCheckpointIO(CheckpointIO):
         for folder, pattern in places:
             store = self._open(folder)
             for key in store.list():
-                if match := re.fullmatch(rf"(({pattern})/{names.CHECKPOINTS}/[^/]+)/{names.MARKER}", key):
-                    found.append((read_manifest(store / match[1]).summary["time"], (store / match[2]).url))
+                if match := re.fullmatch(rf"(({pattern})/{names.CHECKPOINTS}/[^/]+)/{names.MANIFEST}", key):
+                    with suppress(CheckpointNotFoundError):
+                        found.append((read_manifest(store / match[1]).summary["time"], (store / match[2]).url))
         if found:
             return max(found)[1]
         theirs = ask_lightning()

@@ -7,6 +7,7 @@ from collections.abc import Collection, Iterator
 
 from lightning_preempt._artifacts.source import ASIDE_SUFFIX, ArtifactSource, set_aside
 from lightning_preempt._log import counted, log, printable
+from lightning_preempt._store import names
 from lightning_preempt._store.chunks import PARTIAL_SUFFIX
 
 MAX_FOLDER_BYTES = 10 << 30
@@ -21,7 +22,7 @@ class UserFolder(ArtifactSource):
 
     def __init__(self, typed: str, folder: str, not_below: Collection[str], others: Collection[ArtifactSource]) -> None:
         super().__init__(self.PREFIX + typed, folder)
-        self._not_below, self._others = not_below, others
+        self._not_below, self._others = {os.path.realpath(each) for each in not_below}, others
         self._has_warned = False
 
     def files(self) -> list[str]:
@@ -36,8 +37,7 @@ class UserFolder(ArtifactSource):
         return kept
 
     def leaves_alone(self, path: str) -> bool:
-        is_ours = ASIDE_SUFFIX in os.path.basename(path) or path.endswith(PARTIAL_SUFFIX)
-        return is_ours or any(source.owns(path) for source in self._others)
+        return self._belongs_elsewhere(path) or self._is_in_store(os.path.dirname(path))
 
     def install(self, fetched: str, path: str) -> None:
         """The local file may hold something that was never stored."""
@@ -52,11 +52,25 @@ class UserFolder(ArtifactSource):
             set_aside(path, aside, os.rename)
             os.replace(fetched, path)
 
+    def _belongs_elsewhere(self, path: str) -> bool:
+        is_ours = ASIDE_SUFFIX in os.path.basename(path) or path.endswith(PARTIAL_SUFFIX)
+        return is_ours or any(source.owns(path) for source in self._others)
+
+    def _is_in_store(self, folder: str) -> bool:
+        """By where links lead, and by what a job's folder holds, since a bind mount shows it under another path."""
+        while folder != self.folder and folder.startswith(self.folder):
+            parent, name = os.path.split(folder)
+            is_of_job = name in names.JOB_FOLDERS and os.path.isdir(os.path.join(parent, names.ATTEMPTS))
+            if is_of_job or os.path.realpath(folder) in self._not_below:
+                return True
+            folder = parent
+        return False
+
     def _walk(self, top: str) -> Iterator[tuple[int, str]]:
         for folder, below, files in os.walk(top):
-            below[:] = [name for name in below if os.path.join(folder, name) not in self._not_below]
+            below[:] = [name for name in below if not self._is_in_store(os.path.join(folder, name))]
             for path in (os.path.join(folder, name) for name in files):
-                if os.path.isfile(path) and not os.path.islink(path) and not self.leaves_alone(path):
+                if os.path.isfile(path) and not os.path.islink(path) and not self._belongs_elsewhere(path):
                     try:
                         yield os.path.getsize(path), path
                     except FileNotFoundError:

@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Set
+from contextlib import suppress
 
 from lightning_preempt._artifacts.folders import UserFolder
 from lightning_preempt._artifacts.source import ArtifactSource
@@ -99,4 +100,7 @@ class ArtifactRestorer:
             raise StoreError(
                 printable(f"Cannot restore {path}: {error}. Make room for it, or stop syncing it.")
             ) from None
+        if file.mode is not None and not os.path.islink(path):
+            with suppress(OSError):  # Many mounts have no modes.
+                os.chmod(path, file.mode)
         return True

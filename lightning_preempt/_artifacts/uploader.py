@@ -1,38 +1,28 @@
 """Takes the run's local files along with each save. Rank 0 does this alone."""
 
+import math
 import os
-import weakref
-from collections.abc import Callable, Mapping
-from functools import partial
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
+from typing import NamedTuple
 
+from lightning_preempt._artifacts.reading import OpenFile, Signature, memory_mapped, open_between_writes, signature_of
 from lightning_preempt._artifacts.source import ArtifactSource
 from lightning_preempt._log import log, printable
-from lightning_preempt._store.chunks import ChunkStore
+from lightning_preempt._store.chunks import ChunkStore, begins_with
 from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
 from lightning_preempt._store.names import Attempt
 
+SETTLING_SECONDS = 1.0  # A save waits this long, in all, for files that are being rewritten.
 _TRIES = 3
 
-Signature = tuple[int, ...]
 
+class _Version(NamedTuple):
+    """What is stored of a file."""
 
-class _OpenFile:
-    """Held open, a file can still be read after ModelCheckpoint has deleted it."""
-
-    def __init__(self, source: ArtifactSource, path: str) -> None:
-        self.source, self.path = source, path
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
-        self.read: Callable[[int, int], bytes] = partial(os.pread, self._descriptor)
-        self.signature = _signature(os.fstat(self._descriptor))
-        if source.is_rewritten_at_will:
-            data = self.read(self.signature[0], 0)
-            self.read = lambda length, start: data[start : start + length]
-
-    def is_unchanged(self) -> bool:
-        if self.source.only_grows or self.source.is_rewritten_at_will:
-            return True
-        return _signature(os.fstat(self._descriptor)) == self.signature
+    signature: Signature | None  # While the local file has this one, it need not be read again.
+    file: SyncedFile
 
 
 class ArtifactUploader:
@@ -42,27 +32,31 @@ class ArtifactUploader:
         """What `restored` holds for none of the sources goes on into every manifest, so that it is never deleted."""
         self._chunks, self._sources = chunks, sources
         self._unclaimed = {key: held for key, held in restored.items() if key not in sources}
-        self._versions: dict[str, tuple[Signature | None, SyncedFile]] = {
-            path: (None, file) for path, file in self._by_path(restored).items()
-        }
+        self._versions = {path: _Version(None, file) for path, file in self._by_path(restored).items()}
+        self._warned_of: set[str] = set()
         self.note_commit(restored)
 
     def capture(self) -> Callable[[Attempt], SyncedFolders]:
         """Call at a boundary. The result uploads what has changed, and is for a background thread."""
-        now = {
-            key: self._open_changed(source)
+        opened = {
+            key: {path: self._open_if_changed(source, path) for path in source.files()}
             for key, source in self._sources.items()
             if not source.is_listed_in_background
         }
 
         def upload(attempt: Attempt) -> SyncedFolders:
-            synced = dict(self._unclaimed)
+            self._chunks.take_stock()
+            self._versions = {path: each for path, each in self._versions.items() if self._chunks.holds(each.file)}
+            synced, deadline = dict(self._unclaimed), time.monotonic() + SETTLING_SECONDS
             for key, source in self._sources.items():
-                opened = now[key] if key in now else dict.fromkeys(source.files())
-                versions = {
-                    path: self._version(attempt, source, path, file, key in now) for path, file in opened.items()
-                }
-                synced[key] = {os.path.relpath(path, source.folder): file for path, file in versions.items() if file}
+                if key in opened:
+                    paths = list(opened[key])
+                    for path, file in opened[key].items():
+                        self._store_from_boundary(attempt, source, path, file)
+                else:
+                    self._store_as_found(attempt, paths := list(source.files()), deadline)
+                stored = (path for path in paths if path in self._versions)
+                synced[key] = {os.path.relpath(path, source.folder): self._versions[path].file for path in stored}
             return synced
 
         return upload
@@ -80,35 +74,65 @@ class ArtifactUploader:
             for name, file in synced.get(key, {}).items()
         }
 
-    def _open_changed(self, source: ArtifactSource) -> dict[str, _OpenFile | None]:
-        return {path: self._open_if_changed(source, path) for path in source.files()}
+    def _is_stored(self, path: str) -> bool:
+        return path in self._versions and self._versions[path].signature == signature_of(os.stat(path))
 
-    def _open_if_changed(self, source: ArtifactSource, path: str) -> _OpenFile | None:
+    def _open_if_changed(self, source: ArtifactSource, path: str) -> OpenFile | None:
+        with self._unless_unreadable(path):
+            if not self._is_stored(path):
+                return OpenFile(path, at_once_up_to=math.inf if source.is_rewritten_at_will else 0)
+        return None
+
+    def _put(self, attempt: Attempt, file: OpenFile) -> SyncedFile:
+        return self._chunks.put(attempt, file.read, file.size)._replace(mode=file.mode)
+
+    def _store_from_boundary(self, attempt: Attempt, source: ArtifactSource, path: str, file: OpenFile | None) -> None:
+        """For Lightning's own files. One that is rewritten each time it is read stays at the version stored before."""
+        for _ in range(_TRIES):
+            writes, is_late = source.writes, file is None
+            # What is opened in here, away from a boundary, may be half written.
+            if not (file := file or (None if writes % 2 else self._open_if_changed(source, path))):
+                return
+            stored = self._put(attempt, file)
+            is_whole = source.only_grows or source.is_rewritten_at_will or file.is_unchanged()
+            if is_whole and not (is_late and writes != source.writes):
+                self._versions[path] = _Version(file.signature, stored)
+                return
+            file = None
+
+    def _store_as_found(self, attempt: Attempt, paths: list[str], deadline: float) -> None:
+        """For the user's files, which may be written at any time. Each is stored as it is now, and never left stale."""
+        if not paths:
+            return
+        is_mapped = memory_mapped()
+        for path in paths:
+            with self._unless_unreadable(path):
+                if self._is_stored(path) and not is_mapped(path):
+                    continue
+                earlier = self._versions[path].file if path in self._versions else None
+                file, is_whole = open_between_writes(path, earlier, deadline)
+                stored = self._put(attempt, file)
+                self._versions[path] = _Version(
+                    None if file.may_change_unseen or is_mapped(path) else file.signature, stored
+                )
+                if not is_whole or (
+                    (is_mapped(path) or not file.is_unchanged()) and not begins_with(file.read, stored)
+                ):
+                    self._warn(
+                        path,
+                        f"{path} was changing while it was read, so its stored copy may be incomplete or mix two "
+                        "moments. To avoid that, write it under another name and rename it.",
+                    )
+
+    @contextmanager
+    def _unless_unreadable(self, path: str) -> Iterator[None]:
         try:
-            is_stored = path in self._versions and self._versions[path][0] == _signature(os.stat(path))
-            return None if is_stored else _OpenFile(source, path)
+            yield
         except OSError as error:
             if not isinstance(error, FileNotFoundError):
-                log.warning(printable(f"Cannot keep a copy of {path}: {error.strerror}."))
-            return None
+                self._warn(path, f"Cannot keep a copy of {path}: {error.strerror}.")
 
-    def _version(
-        self, attempt: Attempt, source: ArtifactSource, path: str, file: _OpenFile | None, is_from_boundary: bool
-    ) -> SyncedFile | None:
-        """A file that keeps changing while it is read stays at the version stored before."""
-        file = file if is_from_boundary else self._open_if_changed(source, path)
-        for _ in range(_TRIES):
-            if file is None:
-                break
-            writes = source.writes
-            stored = self._chunks.put(attempt, file.read, file.signature[0])
-            if file.is_unchanged() and (is_from_boundary or writes == source.writes):
-                self._versions[path] = file.signature, stored
-                break
-            # What is opened in here, away from a boundary, may be half written.
-            file, is_from_boundary = None if source.writes % 2 else self._open_if_changed(source, path), False
-        return self._versions[path][1] if path in self._versions else None
-
-
-def _signature(status: os.stat_result) -> Signature:
-    return status.st_size, status.st_mtime_ns, status.st_ino
+    def _warn(self, path: str, message: str) -> None:
+        if path not in self._warned_of:
+            self._warned_of.add(path)
+            log.warning(printable(message))

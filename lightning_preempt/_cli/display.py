@@ -52,6 +52,8 @@ def status(report: Mapping[str, Any]) -> None:
     click.echo(f"Resumes from: step {resume['step']}, if its bytes verify" if resume else "Resumes from: nothing")
     if report["damaged"]:
         click.echo(f"Damaged:      {counted(report['damaged'], 'checkpoint')}. `verify` names the files.")
+    if report["no_progress"]:
+        click.echo(f"Warning:      {printable(report['no_progress'])}")
     if share is not None:
         click.echo(f"Useful time:  {'~' * report['is_estimate']}{share:.0%} of the attempts' time")
     if report["attempts"]:

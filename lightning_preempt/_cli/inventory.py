@@ -14,13 +14,14 @@ from lightning_preempt._errors import (
 )
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.chunks import ChunkStore
-from lightning_preempt._store.job import History, Job
+from lightning_preempt._store.history import History
+from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import Summary, has_diverged
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
 
-_IN_JOB = re.compile(f"(?:(.*)/)?({names.CHECKPOINTS}|{names.ATTEMPTS})/(line[0-9]+-attempt.*)", re.DOTALL)
+_IN_JOB = re.compile(f"(?:(.*)/)?({names.CHECKPOINTS}|{names.ATTEMPTS})/(line[0-9]+-attempt.*|launch-.*)", re.DOTALL)
 
 
 class ListedJob(NamedTuple):
@@ -76,6 +77,13 @@ class Inventory:
         entries = [entry for entry in self.entries if entry.name in usable and entry.state != "damaged"]
         return sorted(entries, key=lambda entry: entry.state == "not finite")
 
+    def passed_over(self) -> set[CheckpointName]:
+        """Those that a resume is known not to use."""
+        has_finite = any(entry.state in ("committed", "finished") for entry in self.candidates())
+        return {
+            each.name for each in self.entries if each.state == "damaged" or (each.state == "not finite" and has_finite)
+        }
+
     @property
     def is_finished(self) -> bool:
         newest = self.candidates()[:1]
@@ -87,7 +95,7 @@ def find_jobs(store: Store) -> dict[str, ListedJob]:
     keys = store.list()
     if jobs := _jobs_among(keys, store):
         return jobs
-    if names.MARKER in keys:
+    if _is_checkpoint(keys):
         raise ConfigurationError(f"{store} is one checkpoint. Give its job's folder, which holds {names.CHECKPOINTS}.")
     raise CheckpointNotFoundError(f"There is no job at or below {store}. Give a dirpath, or a job's folder in it.")
 
@@ -107,7 +115,7 @@ def find_checkpoints(store: Store) -> list[ListedCheckpoint]:
     found += [
         ListedCheckpoint(store / path if path else store, sizes)
         for path, sizes in copies.items()
-        if names.MARKER in sizes
+        if _is_checkpoint(sizes)
     ]
     if not found:
         raise CheckpointNotFoundError(f"There is no committed checkpoint at or below {store}.")
@@ -119,12 +127,15 @@ def _jobs_among(keys: Mapping[str, int], store: Store) -> dict[str, ListedJob]:
     for key, size in keys.items():
         if match := _IN_JOB.fullmatch(key):
             jobs[match[1] or ""][match[2]][match[3]] = size
+    found = {path: Job(store / path if path else store) for path in sorted(jobs)}
     return {
-        path: ListedJob(
-            Job(store / path if path else store), History.parse(held[names.CHECKPOINTS], held[names.ATTEMPTS])
-        )
-        for path, held in sorted(jobs.items())
+        path: ListedJob(job, job.history_from(jobs[path][names.CHECKPOINTS], jobs[path][names.ATTEMPTS]))
+        for path, job in found.items()
     }
+
+
+def _is_checkpoint(files: Mapping[str, int]) -> bool:
+    return names.MARKER in files or {names.MANIFEST, names.state_file(0)} <= files.keys()
 
 
 def take_inventory(job: Job, history: History) -> Inventory:
@@ -150,6 +161,7 @@ def find_damage(target: ListedCheckpoint, advance: Callable[[int], None] = lambd
     def check(name: str) -> str | None:
         try:
             if name in manifest.files:
+                checkpoint.check_size(folder, sizes, name, manifest.files[name])
                 advance(len(checkpoint.read_file(folder, name, manifest.files[name])))
             elif job:
                 ChunkStore(job.store).read_chunk(name)

@@ -10,9 +10,10 @@ from lightning_preempt._cli import display, pruning, timeline
 from lightning_preempt._cli.inventory import ListedJob, find_checkpoints, find_damage, find_jobs, take_inventory
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, PreemptError
 from lightning_preempt._log import counted, printable
-from lightning_preempt._store import urls
+from lightning_preempt._manager.progress import lack_of_progress
 from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.store import Store
+from lightning_preempt._store.unexpanded import open_as_typed, refuse_unexpanded
 
 EXIT_DAMAGE = 1
 _EXIT_CODES = {DamagedCheckpointError: EXIT_DAMAGE, ConfigurationError: 2, CheckpointNotFoundError: 4}
@@ -42,7 +43,7 @@ def main() -> None:
 
 
 def _on_store(command: Callable[..., None]) -> click.Command:
-    url = click.argument("store", metavar="URL", callback=lambda _, __, text: Store.open(urls.normalize(text, "URL")))
+    url = click.argument("store", metavar="URL", callback=lambda _, __, text: open_as_typed(text, "URL"))
     return main.command()(url(click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)))
 
 
@@ -86,7 +87,9 @@ def ls(store: Store, as_json: bool) -> None:
 def status(store: Store, as_json: bool) -> None:
     """Show where a job stands, and how each of its attempts went."""
     job, history = _only_job(store)
-    report = timeline.status(take_inventory(job, history), job.records(), job.checks(history.recorded_attempts))
+    inventory, attempts = take_inventory(job, history), history.recorded_attempts
+    report = timeline.status(inventory, job.records(attempts), job.checks(attempts))
+    report["no_progress"] = None if inventory.is_finished else lack_of_progress(job, history, inventory.passed_over())
     (display.as_json if as_json else display.status)(report)
 
 
@@ -121,6 +124,7 @@ def export(store: Store, out: Path, force: bool, runs_code: bool, as_json: bool)
     """Write a checkpoint, or a job's newest valid one, to a .ckpt file, or its weights to a .safetensors file."""
     if out.suffix not in (".ckpt", ".safetensors") or ":/" in str(out):
         raise ConfigurationError("OUT must be a local file whose name ends in .ckpt or .safetensors.")
+    refuse_unexpanded(out.parent, "OUT")
     if (out := out.expanduser()).exists() and not force:
         raise ConfigurationError(f"{printable(str(out))} exists. Pass --force to replace it.")
     from lightning_preempt._cli import export as exporting
@@ -201,6 +205,8 @@ def rehearse(command: tuple[str, ...], steps: int, store: str | None, as_json: b
     """
     from lightning_preempt._cli.rehearsal.command import rehearse_command
 
+    if store:
+        refuse_unexpanded(store, "--store")
     raise SystemExit(rehearse_command(command, steps, store, as_json=as_json))
 
 
@@ -211,5 +217,7 @@ def demo(dirpath: str | None, devices: int) -> None:
     """Kill a training job twice, damage a checkpoint, and compare the result with an undisturbed run's."""
     from lightning_preempt._cli.demo import run_demo
 
+    if dirpath:
+        refuse_unexpanded(dirpath, "--dirpath")
     if not run_demo(dirpath, devices):
         raise SystemExit(EXIT_DAMAGE)

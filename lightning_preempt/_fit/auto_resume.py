@@ -20,8 +20,9 @@ from lightning_preempt._lightning.launchers import allow_saved_config
 from lightning_preempt._log import counted, log, printable
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import SavePolicy
-from lightning_preempt._platforms.schedulers import shortest_notice
+from lightning_preempt._platforms.schedulers import shortest_notice, sign_of_retry
 from lightning_preempt._store.job import AttemptStart
+from lightning_preempt._store.unexpanded import VARIABLE
 
 UPLOAD_GRACE_SECONDS = 10.0  # After Ctrl+C or an exception.
 
@@ -33,7 +34,7 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
 
     # 1. The job ID. Rank 0 decides: a launcher may not hand the others all that the ID is made from.
     settings = fit.settings = replace(fit.settings, job_id=ranks.on_first(lambda: fit.settings.job_id))
-    manager = CheckpointManager(settings, ranks)
+    manager = fit.manager = CheckpointManager(settings, ranks)
     allow_saved_config(trainer, ranks, lambda: bool(manager.job.recorded_attempts()))
     yield  # Lightning configures the model.
 
@@ -81,9 +82,11 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
         "event_files": artifacts.event_files,
     }
     manager.claim(record, artifacts.uploader() if ranks.rank == 0 else None)
+    ranks.start_heartbeat()
     training.note_start()
     fit.cleanup.callback(manager.close, UPLOAD_GRACE_SECONDS)
-    policy = SavePolicy(settings, trainer.global_step, summary.get("trained_seconds", 0.0), shortest_notice(fit.cloud))
+    notice = (settings.grace_seconds, "grace_period") if settings.grace_seconds else shortest_notice(fit.cloud)
+    policy = SavePolicy(settings, trainer.global_step, summary.get("trained_seconds", 0.0), notice)
     check = ResumeCheck(fit.recorder, {**choices, **code_and_workers(trainer)}, manager.job, manager.attempt, ranks)
     fit.controller = SaveController(
         loop.state, identity.record, manager, policy, ranks, fit.monitor, fit.shutdown, check
@@ -120,3 +123,11 @@ def _log_start(fit: ProtectedFit, manager: CheckpointManager, checkpoint: Checkp
         else:
             why = f"there is no checkpoint in {printable(settings.job_url)}"
         say(f"Starting {job} from {printable(str(ckpt_path)) if ckpt_path else 'scratch'}: {why}.")
+    is_new = not (search.history.attempts or search.history.launches)
+    if is_new and not settings.name and (variable := sign_of_retry()):
+        log.warning(
+            f"{variable} says that this job has run before, but the store has no trace of it, so it may be making no "
+            "progress. Check that dirpath outlives the machine, that its mount is there, and that the job ID is stable."
+        )
+    if is_new and (variable_in_id := VARIABLE.search(settings.label)):
+        log.warning(f"{variable_in_id[0]} in the job ID or name is not expanded, so other jobs may share this folder.")

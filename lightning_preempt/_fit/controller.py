@@ -3,9 +3,10 @@
 import math
 import time
 from collections.abc import Callable
-from typing import NamedTuple, NoReturn
+from typing import NoReturn
 
 from lightning_preempt._errors import PreemptError
+from lightning_preempt._fit.agreement import END, Agreement, Places
 from lightning_preempt._fit.identity import IdentityRecord
 from lightning_preempt._fit.resume_check import ResumeCheck
 from lightning_preempt._fit.shutdown import Shutdown
@@ -24,24 +25,9 @@ from lightning_preempt._store.names import CheckpointName
 SHORT_VALIDATION_SECONDS = 1.0  # A preemption can wait for the end of one like this.
 LONG_VALIDATION_SECONDS = 30.0  # One that lasts this long gets a checkpoint, due or not.
 SLOW_STEP_SECONDS = 1.0
+WINDOW_PATIENCE_SECONDS = 2.0  # A signal waits this long for an accumulation window to end.
 _POLL_SECONDS = 0.05
-
-
-class Agreement(NamedTuple):
-    """What the ranks decide on. Each field is the maximum over all of them."""
-
-    level: int
-    is_time_due: int
-    is_saving: int
-    is_store_failing: int
-    is_far_from_durable: int
-    has_failed: int
-    is_fatal: int
-    last_validation_ms: int
-
-    @property
-    def must_stop(self) -> bool:
-        return self.level >= PreemptionLevel.REQUEUE
+_UNKNOWN_SECONDS = 1e9
 
 
 class SaveController:
@@ -62,81 +48,111 @@ class SaveController:
         self.manager, self.policy, self._monitor, self._shutdown = manager, policy, monitor, shutdown
         self.check, self._first_batch = check, self._trainer.fit_loop.total_batch_idx
         self._unfollowed: list[CheckpointName] = []  # Saves since the last batch.
-        self._saved_place: tuple[int, Boundary] | None = None
+        self._places, self._saved_place = Places(self._first_batch), 0
         self._step_seconds = math.inf  # Of all the batches since the last chance to meet.
-        self._has_recorded_end = self._is_stopping = False
+        self._has_recorded_end = self._is_stopping = self._owes_meeting = False
         self._watcher: ValidationWatcher | None = None
         self._validation_began: float | None = None
-        self._last_validation_seconds: float | None = None
+        self._validation_seconds = _UNKNOWN_SECONDS
 
     def on_boundary(self, boundary: Boundary) -> None:
-        self._saved_place = self._saved_place or self._place(boundary)
+        strategy, batch = self._state.strategy, self._trainer.fit_loop.total_batch_idx
+        is_accumulating = strategy.is_accumulating()
         self.policy.note_step(is_uploading=self.manager.is_saving, is_typical=self._validation_began is None)
         self._step_seconds += self.policy.last_step_seconds
         self._after_validation()
-        is_accumulating = self._state.strategy.is_accumulating()
-        if boundary is Boundary.END or (self._place(boundary)[0] > self._first_batch and not is_accumulating):
+        self._places.advance(boundary, batch, is_accumulating=is_accumulating)
+        self._saved_place = self._saved_place or self._places.current
+        if boundary is Boundary.END:
+            self._ranks.skip_to(END)
+        if boundary is Boundary.END or (batch > self._first_batch and not is_accumulating):
             self.check.conclude()
         if boundary is Boundary.END:
             self._finish()
         elif boundary is Boundary.VALIDATION:
-            if self._state.strategy.saves_within_accumulation or not is_accumulating:
+            if (strategy.saves_within_accumulation or not is_accumulating) and self._meet(has_news=True):
                 self._before_validation()
             self._validation_began = time.monotonic()
         else:
-            if not is_accumulating:
-                self._before_batch()
+            (self._within_window if is_accumulating else self._before_step)()
             self._follow_saves()
+
+    def note_batch(self) -> None:
+        """An epoch's last batch closes its window early, and another rank's window may go on."""
+        trainer = self._trainer
+        if trainer.accumulate_grad_batches > 1 and trainer.is_last_batch:
+            self._ranks.skip_to(self._places.end_of_window)
 
     def stop_if_saved(self) -> None:
         """Exits in good order, if the watcher has saved for a preemption."""
         if self._watcher and self._watcher.may_stop:
             self._watcher.stop()  # First, so that it cannot force an exit during teardown.
-            self._shutdown.exit(self._watcher.level, self._record_preemption())
+            self._shutdown.exit(self._watcher.level, self.record_preemption())
 
     def record_end(self, outcome: str) -> None:
         if not self._has_recorded_end:
             self._has_recorded_end = True
             self.manager.record_end(outcome, self._trainer.global_step, self.policy.totals())
 
+    def record_preemption(self) -> str:
+        """Returns the message to exit with."""
+        self.record_end("preempted")
+        status = self.manager.status()
+        newest = (
+            f"Step {status.committed.step} is committed." if status.committed else "This attempt has committed nothing."
+        )
+        return f"The last save failed. {newest}" if status.failure else newest
+
     def close(self) -> None:
         if self._watcher:
             self._watcher.stop()
         self.check.wait()
 
-    def _before_batch(self) -> None:
-        is_step_due = self.policy.is_step_due(self._trainer.global_step)
-        if not (is_step_due or self._ranks.should_meet(has_news=self._has_news())):
+    def _meet(self, *, has_news: bool) -> bool:
+        """A meeting elsewhere than before a step may have been meant for that, so the ranks meet again there."""
+        has_met = self._ranks.meet(self._places.current, has_news=has_news)
+        self._owes_meeting |= has_met
+        return has_met
+
+    def _before_step(self) -> None:
+        # After a slow step the ranks always meet: the wait costs nothing, and one more step could cost the save.
+        is_slow, self._step_seconds = self._step_seconds > SLOW_STEP_SECONDS, 0.0
+        if not self._meet(has_news=self._owes_meeting or is_slow or self._own_view()[0].is_news):
             return
-        agreed = self._agree()
-        if is_step_due:
+        self._owes_meeting, agreed = False, self._agree()
+        if agreed.is_step_due:
             agreed = self._await_upload(agreed, math.inf)
         if agreed.must_stop:
             self._save_and_stop(Boundary.BATCH, agreed)
-        if (is_step_due or agreed.is_time_due or agreed.level) and self._can_save(Boundary.BATCH, agreed):
+        if agreed.is_news and self._can_save(agreed):
             self._save(Boundary.BATCH)()
 
+    def _within_window(self) -> None:
+        can_save = self._state.strategy.saves_within_accumulation
+        if self._meet(has_news=can_save and self._is_overdue()) and can_save and (agreed := self._agree()).is_overdue:
+            self._save_and_stop(Boundary.BATCH, agreed)
+
     def _before_validation(self) -> None:
+        """Only where all ranks validate at this place."""
         agreed = self._agree()
-        expected = agreed.last_validation_ms / 1000 if self._last_validation_seconds is not None else math.inf
-        if expected > SHORT_VALIDATION_SECONDS:
+        if (expected := agreed.validation_ms / 1000) > SHORT_VALIDATION_SECONDS:
             agreed = self._await_upload(agreed, max(1.0, 0.1 * expected))
             if agreed.must_stop:
                 self._save_and_stop(Boundary.VALIDATION, agreed)
-            is_due = agreed.is_time_due or self.policy.is_step_due(self._trainer.global_step)
+            is_due = agreed.is_time_due or agreed.is_step_due
             self._watcher = ValidationWatcher(
                 self._ranks,
                 self._monitor,
-                f"validation{self._place(Boundary.VALIDATION)[0]}",
-                upload=self._save(Boundary.VALIDATION) if self._can_save(Boundary.VALIDATION, agreed) else lambda: None,
+                f"validation{self._places.current}",
+                upload=self._save(Boundary.VALIDATION) if self._can_save(agreed) else lambda: None,
                 upload_after=2 * SHORT_VALIDATION_SECONDS if is_due else LONG_VALIDATION_SECONDS,
                 is_uploading=lambda: self.manager.is_saving,
-                exit_now=lambda level: self._shutdown.exit_now(level, self._record_preemption()),
+                exit_now=lambda level: self._shutdown.exit_now(level, self.record_preemption),
             )
 
     def _after_validation(self) -> None:
         if self._validation_began is not None:
-            self._last_validation_seconds = time.monotonic() - self._validation_began
+            self._validation_seconds = time.monotonic() - self._validation_began
             self._validation_began = None
         if watcher := self._watcher:
             self._ranks.maximum([0])  # The watcher goes on while other ranks are still validating.
@@ -149,7 +165,7 @@ class SaveController:
         self._save_and_wait(Boundary.END, self._agree())
         failure = next(filter(None, self._ranks.gather(self.manager.status().failure)), None)
         if (level := PreemptionLevel(self._ranks.maximum([self._monitor.level()])[0])) >= PreemptionLevel.REQUEUE:
-            self._shutdown.exit(level, self._record_preemption())
+            self._shutdown.exit(level, self.record_preemption())
         if failure:
             raise type(failure)(f"Training has finished, but its final state was not saved. {failure}")
         self.record_end("finished")
@@ -157,7 +173,7 @@ class SaveController:
     @gc_paused()
     def _save(self, boundary: Boundary) -> Callable[[], None]:
         """Captures and copies the state. Calling the result starts the upload."""
-        trainer, began, place = self._trainer, time.monotonic(), self._place(boundary)
+        trainer, began, place = self._trainer, time.monotonic(), self._places.current
         state = self._state.capture(boundary, self._ranks)
         state[KEY]["identity"] = self._identity
         summary: Summary = {
@@ -190,7 +206,7 @@ class SaveController:
         if self.manager.pending:
             self.manager.pending.hurry()
         self._save_and_wait(boundary, agreed)
-        message = self._record_preemption()
+        message = self.record_preemption()
         if boundary is Boundary.BATCH:
             self._follow_saves()
             self.check.fetch_last_batch()
@@ -198,7 +214,7 @@ class SaveController:
 
     def _save_and_wait(self, boundary: Boundary, agreed: Agreement) -> None:
         """An upload in flight is left to finish if it is nearly there, and otherwise gives way to this newer one."""
-        manager, is_newer = self.manager, self._place(boundary) != self._saved_place
+        manager, is_newer = self.manager, self._places.current != self._saved_place
         if (
             manager.pending
             and is_newer
@@ -219,11 +235,10 @@ class SaveController:
             agreed, polls = self._agree(), polls - 1
         return agreed
 
-    def _has_news(self) -> bool:
-        """After a slow step the ranks always meet: the wait costs nothing, and one more step could cost the save."""
-        is_slow, self._step_seconds = self._step_seconds > SLOW_STEP_SECONDS, 0.0
-        mine, _ = self._own_view()
-        return bool(mine.level or mine.is_fatal or (mine.is_time_due and not mine.is_saving) or is_slow)
+    def _is_overdue(self) -> bool:
+        waited = self._monitor.seconds_since_signal() + self.policy.last_step_seconds  # After one more batch.
+        patience = min(WINDOW_PATIENCE_SECONDS, (self._shutdown.grace_seconds or math.inf) / 4)
+        return self._monitor.level() >= PreemptionLevel.REQUEUE and waited > patience
 
     def _agree(self) -> Agreement:
         """Raises, on all ranks alike, if any has a reason not to train on."""
@@ -242,27 +257,17 @@ class SaveController:
             metrics.send_to_loggers(self._trainer, {f"preempt/{name}": value for name, value in figures.items()})
         mine = Agreement(
             level=self._monitor.level(),
+            is_overdue=self._is_overdue(),
+            is_step_due=self.policy.is_step_due(self._trainer.global_step),
             is_time_due=is_first and self.policy.is_time_due(has_failed=status.failure is not None),
             is_saving=status.is_saving,
             is_store_failing=status.is_store_failing,
             is_far_from_durable=status.is_saving and (status.is_store_failing or not status.is_half_stored),
             has_failed=status.failure is not None,
             is_fatal=fatal is not None,
-            last_validation_ms=int(1000 * (self._last_validation_seconds or 0)),
+            validation_ms=int(1000 * self._validation_seconds),
         )
         return mine, fatal
 
-    def _can_save(self, boundary: Boundary, agreed: Agreement) -> bool:
-        return not agreed.is_saving and (bool(agreed.has_failed) or self._place(boundary) != self._saved_place)
-
-    def _place(self, boundary: Boundary) -> tuple[int, Boundary]:
-        return self._trainer.fit_loop.total_batch_idx, boundary
-
-    def _record_preemption(self) -> str:
-        """Returns the message to exit with."""
-        self.record_end("preempted")
-        status = self.manager.status()
-        newest = (
-            f"Step {status.committed.step} is committed." if status.committed else "This attempt has committed nothing."
-        )
-        return f"The last save failed. {newest}" if status.failure else newest
+    def _can_save(self, agreed: Agreement) -> bool:
+        return not agreed.is_saving and (bool(agreed.has_failed) or self._places.current != self._saved_place)

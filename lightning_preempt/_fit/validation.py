@@ -51,21 +51,19 @@ class ValidationWatcher:
 
     def _watch(self) -> None:
         while not self._stopped.wait(_POLL_SECONDS):
-            self._update_level()
-            if self.level or time.monotonic() > self._upload_at:
+            self.level = self._monitor.level()
+            if self._has_notice() or time.monotonic() > self._upload_at:
                 self.upload()
             if self.level >= PreemptionLevel.REQUEUE and not self._is_uploading():
                 self.may_stop = True
                 if not self._stopped.wait(_GRACE_SECONDS):
                     self._exit_now(self.level)
 
-    def _update_level(self) -> None:
-        self._monitor.signals.poll()
-        mine = self._monitor.level()
+    def _has_notice(self) -> bool:
+        """On any rank. The watchdog passes signals on by itself."""
         with suppress(RuntimeError):  # The rendezvous store goes with rank 0.
-            if mine > self.level:
-                self.level = mine
-                self._ranks.announce(f"{self._topic}/{mine.name}")
-            for theirs in PreemptionLevel:
-                if theirs > self.level and self._ranks.is_announced(f"{self._topic}/{theirs.name}"):
-                    self.level = theirs
+            if self.level and not self.has_uploaded:
+                self._ranks.announce(self._topic)
+            elif not self.has_uploaded:
+                return bool(self._ranks.announced(self._topic))
+        return bool(self.level)

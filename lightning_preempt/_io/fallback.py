@@ -7,7 +7,8 @@ from lightning_preempt._io.reader import Checkpoint, LoadOptions, read
 from lightning_preempt._log import counted, log
 from lightning_preempt._store import names
 from lightning_preempt._store.checkpoint import read_manifest
-from lightning_preempt._store.job import History, Job
+from lightning_preempt._store.history import History
+from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import has_diverged
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import Store
@@ -27,17 +28,24 @@ class SearchResult:
     too_old: bool = False
 
     @property
+    def passed_over(self) -> set[CheckpointName]:
+        return {*self.damaged, *self.diverged}
+
+    @property
     def steps_lost(self) -> int:
         """To damage and divergence."""
-        passed_over = [*self.damaged, *self.diverged]
-        return max(0, max(passed_over).step - self.name.step) if passed_over and self.name else 0
+        return max(0, max(self.passed_over).step - self.name.step) if self.passed_over and self.name else 0
 
 
 def load_newest_valid(
-    job: Job, options: LoadOptions, fit: int | None = None, max_rollback_steps: int | None = None
+    job: Job,
+    options: LoadOptions,
+    fit: int | None = None,
+    max_rollback_steps: int | None = None,
+    history: History | None = None,
 ) -> SearchResult:
     for _ in range(_MAX_LISTINGS):
-        result = SearchResult(options.ranks.on_first(job.history))
+        result, history = SearchResult(history or options.ranks.on_first(job.history)), None
         try:
             _pass_over_damage(result, job, options, result.history.candidates(fit), max_rollback_steps)
         except CheckpointNotFoundError:

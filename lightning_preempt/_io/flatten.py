@@ -29,6 +29,7 @@ from torch.utils._pytree import tree_map_only
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._io import dtensors, fragments, objects
 from lightning_preempt._log import printable
+from lightning_preempt._store.manifest import MAX_DIMENSIONS
 
 Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 Path = tuple[object, ...]  # The keys and indices that lead to a value.
@@ -211,7 +212,7 @@ class _Flattener:
         return self._dense(torch.frombuffer(bytearray(data), dtype=torch.uint8), path)
 
     def _tensor(self, tensor: torch.Tensor, path: Path) -> Json:
-        if tensor.is_quantized or tensor.is_nested or tensor.is_meta:
+        if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.dim() > MAX_DIMENSIONS:
             return None
         layout = torch_name(tensor.layout)
         if layout == "strided":

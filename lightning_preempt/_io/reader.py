@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from lightning_preempt._errors import DamagedCheckpointError, PreemptError, StoreError
+from lightning_preempt._errors import IncompatibleCheckpointError, PreemptError, StoreError
 from lightning_preempt._io import dtensors
 from lightning_preempt._io.assembly import Assembly
 from lightning_preempt._io.flatten import gc_paused
@@ -78,7 +78,7 @@ class _RankLoad:
         self._kept: dict[str, list[memoryview]] = {}
         rank = options.ranks.rank % len(manifest.private)
         state_file, stored = names.state_file(rank), {**manifest.shared, **manifest.private[rank]}
-        with _malformed_is_damage():
+        with _failure_is_no_damage(self._folder):
             self._tree = json.loads(checkpoint.read_file(folder, state_file, self._files[state_file]))
             self._templates: dict[str, dtensors.DTensor] = {}
             parts: dict[str, Part] = {}
@@ -93,7 +93,7 @@ class _RankLoad:
             self.assembly = Assembly(stored, parts)
 
     def fetch(self, file: str, *, keep: bool) -> None:
-        with _malformed_is_damage(), self.assembly.receiving(file, self._files[file].size) as buffers:
+        with _failure_is_no_damage(self._folder), self.assembly.receiving(file, self._files[file].size) as buffers:
             checkpoint.read_file_into(self._folder, file, self._files[file], buffers)
         self._options.on_progress(self._files[file].size)
         if keep:
@@ -119,17 +119,21 @@ class _RankLoad:
             )
         tensors = self.assembly.tensors
         tensors.update({name: dtensors.like(template, tensors[name]) for name, template in self._templates.items()})
-        with _malformed_is_damage():
+        with _failure_is_no_damage(self._folder):
             return rebuild(
                 self._tree, tensors, weights_only=self._options.weights_only, classes=self._options.target.classes
             )
 
 
 @contextmanager
-def _malformed_is_damage() -> Iterator[None]:
+def _failure_is_no_damage(folder: Store) -> Iterator[None]:
+    """Bytes that match their checksum are as they were saved. To pass over them would get them pruned."""
     try:
         yield
     except PreemptError:
         raise
-    except (ValueError, TypeError, KeyError, IndexError, AttributeError, RecursionError) as error:
-        raise DamagedCheckpointError(f"its contents are malformed ({ascii(error)[:200]})") from None
+    except Exception as error:
+        raise IncompatibleCheckpointError(
+            f"{folder} is not damaged, but cannot be loaded here ({ascii(error)[:200]}). Nothing was deleted. Check "
+            "the free memory, and that the packages are those of the attempt that saved it."
+        ) from None

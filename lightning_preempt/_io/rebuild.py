@@ -57,7 +57,7 @@ def dtype_named(name: str) -> torch.dtype:
 
 
 class _Rebuilder:
-    """One walk over a stored tree. A node of the wrong shape raises, which the reader reports as damage."""
+    """One walk over a stored tree. A node of the wrong shape raises."""
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], weights_only: bool, classes: ScriptClasses | None) -> None:
         self._tensors = dict(tensors)
@@ -189,6 +189,8 @@ class _Rebuilder:
     def _unpickle(self, data: Json, kind: str, place: str, optional: bool) -> object:
         try:
             return torch.load(io.BytesIO(self._bytes(data)), map_location="cpu", weights_only=self._weights_only)
+        except MemoryError:
+            raise
         except Exception as error:
             if optional:
                 return placeholder(kind)

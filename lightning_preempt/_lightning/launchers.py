@@ -6,7 +6,7 @@ import signal
 from collections.abc import Callable
 from contextlib import suppress
 from datetime import timedelta
-from typing import Any, cast
+from typing import Any
 
 import fsspec
 import torch.multiprocessing
@@ -14,33 +14,31 @@ import torch.multiprocessing
 from lightning_preempt._bases import Trainer
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._patches import Patches
-from lightning_preempt._platforms.signals import Handler
+from lightning_preempt._platforms.monitor import PreemptionMonitor
 
 
-def replace_signal_handlers(
-    trainer: Trainer, patches: Patches, listen: Callable[[dict[int, Handler], int | None], None]
-) -> None:
+def replace_signal_handlers(trainer: Trainer, patches: Patches, monitor: PreemptionMonitor) -> None:
     """Lightning's handler for SIGTERM can hang the ranks and exits with 0. The one for SLURM saves in mid-step.
 
-    `listen` gets the handlers that were there before Lightning's, and SLURM's warning signal if it is ours to take.
+    Both also come only after the restore, and ours listen from now on.
     """
+    connector, environment = trainer._signal_connector, trainer._accelerator_connector.cluster_environment
+    requeue = getattr(environment, "requeue_signal", None) if getattr(environment, "auto_requeue", False) else None
+    has_owner = requeue and signal.getsignal(requeue) not in (None, signal.SIG_DFL)  # Such as submitit.
+    monitor.listen(None if has_owner else requeue)
+    if _is_spawned(trainer):
+        # SIGTERM kills the parent, which has no hook. Its death would otherwise reach the ranks as Ctrl+C.
+        torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGTERM)  # type: ignore[attr-defined]
 
-    def register(register_theirs: Callable[[], None]) -> None:
-        register_theirs()
-        before = cast(dict[int, Handler], trainer._signal_connector._original_handlers)
-        environment = trainer._accelerator_connector.cluster_environment
-        requeue = getattr(environment, "requeue_signal", None) if getattr(environment, "auto_requeue", False) else None
-        if requeue and before.get(requeue) not in (None, signal.SIG_DFL):
-            requeue = None  # It is submitit's, or the user's.
-        listen({number: before.get(number) for number in (signal.SIGTERM, requeue) if number}, requeue)
-        if _is_spawned(trainer):
-            # SIGTERM kills the parent, which has no hook. Its death would otherwise reach the ranks as Ctrl+C.
-            torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGTERM)  # type: ignore[attr-defined]
+    def register(_: Callable[[], None]) -> None:
+        monitor.settle_handlers()
+        handlers = connector._get_current_signal_handlers()  # Lightning puts these back after the fit.
+        connector._original_handlers = {each: handlers[each] for each in handlers if not monitor.signals.holds(each)}
 
     if hasattr(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor"):
         # Part of their handler. It costs a collective and a wait for the GPU in every step.
         patches.wrap(trainer.fit_loop.epoch_loop, "_broadcast_sigterm_tensor", lambda _: None)
-    patches.wrap(trainer._signal_connector, "register_signal_handlers", register)
+    patches.wrap(connector, "register_signal_handlers", register)
 
 
 def let_ranks_exit(trainer: Trainer) -> None:

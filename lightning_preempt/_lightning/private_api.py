@@ -16,7 +16,7 @@ PRIVATE_NAMES = {
         _ckpt_path _loaded_checkpoint _parse_ckpt_path dump_checkpoint restore_callbacks restore_training_state
         resume_start""",
     "Trainer._logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics _progress_bar_metrics",
-    "Trainer._signal_connector": "_original_handlers register_signal_handlers",
+    "Trainer._signal_connector": "_get_current_signal_handlers _original_handlers register_signal_handlers",
     "Trainer.strategy": "_checkpoint_io",
     "Trainer.fit_loop": """
         _combined_loader _data_fetcher _data_source _last_train_dl_reload_epoch _load_combined_loader_states _restarting

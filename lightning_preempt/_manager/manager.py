@@ -1,10 +1,11 @@
 """One job's checkpoints, as one attempt sees them."""
 
 import time
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Callable, Collection, Iterable, Iterator
+from concurrent.futures import Future, wait
+from contextlib import contextmanager, suppress
 from dataclasses import replace
-from typing import NamedTuple, Protocol
+from typing import Protocol
 
 import torch
 
@@ -12,12 +13,13 @@ from lightning_preempt._durations import format_duration
 from lightning_preempt._errors import (
     DamagedCheckpointError,
     PreemptError,
+    RankLostError,
     StoreError,
     SupersededError,
 )
 from lightning_preempt._io.fallback import SearchResult
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._io.pending import PendingSave, SaveStatus
+from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
@@ -25,14 +27,21 @@ from lightning_preempt._io.shards import RankShards
 from lightning_preempt._log import log
 from lightning_preempt._manager import retention
 from lightning_preempt._manager.access import check_access
+from lightning_preempt._manager.progress import lack_of_progress
+from lightning_preempt._manager.status import AttemptStatus
 from lightning_preempt._settings import Settings
+from lightning_preempt._store.history import History
 from lightning_preempt._store.job import AttemptEnd, AttemptStart, Job
 from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary, SyncedFolders, has_diverged
 from lightning_preempt._store.names import Attempt, CheckpointName
 from lightning_preempt._store.store import Store
+from lightning_preempt._store.threads import in_background
+from lightning_preempt._store.unexpanded import refuse_unexpanded
+from lightning_preempt._store.urls import scheme_of
 from lightning_preempt.checkpoint_io import ShardedCheckpointIO
 
 UploadFiles = Callable[[Attempt], SyncedFolders]
+_TIDYING_SECONDS = 1.0  # For that to end, when the attempt does.
 
 
 class SyncedFiles(Protocol):
@@ -41,33 +50,6 @@ class SyncedFiles(Protocol):
     def capture(self) -> UploadFiles: ...
 
     def note_commit(self, synced: SyncedFolders) -> None: ...
-
-
-class AttemptStatus(NamedTuple):
-    """What has become of an attempt's saves, at one instant."""
-
-    is_saving: bool = False
-    is_half_stored: bool = False  # Of the save that is running.
-    committed: CheckpointName | None = None  # The newest.
-    upload_seconds: float = 0.0  # Of that one.
-    failure: PreemptError | None = None  # Of the last save that ended.
-    failing_since: float | None = None
-    is_store_failing: bool = False  # A request has failed since the last commit.
-
-    def after(self, save: SaveStatus, name: CheckpointName) -> "AttemptStatus":
-        if save.started_at is None:
-            return self
-        if save.committed_at is not None:
-            seconds = save.committed_at - save.started_at
-            return AttemptStatus(save.is_running, True, name, seconds, is_store_failing=save.has_retried)
-        is_outage = save.has_ended and not save.is_cancelled and not isinstance(save.error, SupersededError)
-        return self._replace(
-            is_saving=save.is_running,
-            is_half_stored=save.stored_share >= 0.5,
-            failure=save.error if isinstance(save.error, PreemptError) else self.failure,
-            failing_since=self.failing_since or (save.started_at if is_outage else None),
-            is_store_failing=self.is_store_failing or save.has_retried or is_outage,
-        )
 
 
 class CheckpointManager:
@@ -84,8 +66,12 @@ class CheckpointManager:
         self.pending: PendingSave | None = None  # The latest save.
         self._status_before = AttemptStatus()  # Without that save.
         self._last_summary: Summary = {}  # Of the checkpoint that was last loaded or committed.
-        self._has_warned_of_code = False
+        self._has_warned_of_code = self._has_warned_of_progress = False
+        self._launch: str | None = None  # Rank 0's record, until the claim.
+        self._tidying: Future[None] | None = None
         try:
+            if scheme_of(settings.dirpath):
+                ranks.on_all(lambda: refuse_unexpanded(settings.dirpath, "dirpath", settings.storage_options))
             store = ranks.on_all(lambda: Store.open(settings.job_url, settings.storage_options))
             check_access(store, settings.dirpath, ranks)
         except StoreError as error:
@@ -103,11 +89,20 @@ class CheckpointManager:
         if not settings.auto_resume:
             self.search = SearchResult(self._ranks.on_first(self.job.history))
             return None
-        if goes_on_from and not self._ranks.on_first(self.job.history).candidates(fit):
+
+        def launch() -> History:
+            history, self._launch = self.job.history(), self._launch or self.job.record_launch()
+            self._report_progress(history)  # Now, since a crash loop may end in the load.
+            return history
+
+        history = self._ranks.on_first(launch)
+        if goes_on_from and not history.candidates(fit):
             fit = goes_on_from
         found = self._io._load_newest(
-            self.job, settings.weights_only, target or LoadTarget(), fit, settings.max_rollback_steps
+            self.job, history, settings.weights_only, target or LoadTarget(), fit, settings.max_rollback_steps
         )
+        if found.passed_over:
+            self._report_progress(history, found.passed_over)
         if found.checkpoint is None and found.history.candidates(fit) and settings.on_corrupt == "error":
             problems = [f"step {name.step}: {problem}" for name, problem in found.damaged.items()]
             problems += [f"step {name.step}: its weights are not finite" for name in found.diverged]
@@ -121,6 +116,13 @@ class CheckpointManager:
         self._last_summary = found.checkpoint.manifest.summary if found.checkpoint else {}
         return found.checkpoint
 
+    def withdraw(self) -> None:
+        """For a launch that ends in good order without a claim, and so is no sign of a crash loop."""
+        if launch := self._launch:
+            self._launch = None
+            with suppress(StoreError):
+                Job(self.job.store.with_short_timeouts()).forget_launches([launch])
+
     def claim(self, record: AttemptStart, files: SyncedFiles | None = None) -> None:
         """Makes this the job's newest attempt. Older ones that are still alive stop at their next save."""
 
@@ -130,11 +132,16 @@ class CheckpointManager:
             if self._settings.auto_resume:
                 attempt = replace(attempt, line=self.search.history.line)
             resumed_from = str(self.search.name) if self.search.name else None
-            self.job.claim(attempt, {**record, "time": time.time(), "from": resumed_from, "ranks": self._ranks.size})
+            self._claim: AttemptStart = {**record, "time": time.time(), "from": resumed_from, "ranks": self._ranks.size}
+            self.job.claim(attempt, self._claim)
+            self.job.put_back_markers(history)
+            self.withdraw()
+            self._tidying = in_background(lambda: self._tidy(history, attempt))
             return attempt, history.next_sequence()
 
         self._files = files
         self.attempt, self._sequence = self._ranks.on_first(write_claim)
+        self.job.store.pin()
 
     def save(self, state: StateTree, summary: Summary, parameters: Iterable[torch.Tensor] = ()) -> PendingSave:
         """Waits for the save before, and copies this rank's share. Until the next call, any thread may start it."""
@@ -165,6 +172,16 @@ class CheckpointManager:
             raise error
         return has_ended
 
+    def is_stuck(self, seconds: float) -> bool:
+        """Whether a save is running, and in the next `seconds` neither gets on nor finds that the store answers."""
+        if (
+            not (pending := self.pending)
+            or not (before := pending.status()).is_running
+            or self.job.store.answers(seconds)
+        ):
+            return False
+        return pending.status().is_running and pending.status().stored_share == before.stored_share
+
     def fatal_error(self, status: AttemptStatus) -> PreemptError | None:
         """A reason not to train on."""
         limit = self._settings.max_outage_seconds
@@ -173,7 +190,7 @@ class CheckpointManager:
                 f"Saves of {self._settings.label} have been failing for more than max_outage={format_duration(limit)}, "
                 f"so training stops rather than go on unprotected. {status.failure}"
             )
-        return status.failure if isinstance(status.failure, SupersededError) else None
+        return status.failure if isinstance(status.failure, SupersededError | RankLostError) else None
 
     def record_end(self, outcome: str, step: int, totals: AttemptTotals) -> None:
         if self._ranks.rank == 0:
@@ -191,19 +208,34 @@ class CheckpointManager:
                 self.pending.cancel()
                 self._status_before, self.pending = self.status(), None  # One that never started holds the copy.
             self._io.teardown()
+            if self._tidying:
+                wait([self._tidying], _TIDYING_SECONDS)
 
-    # The rest runs on the upload thread.
+    def _report_progress(self, history: History, passed_over: Collection[CheckpointName] = ()) -> None:
+        if self._ranks.rank == 0 and not self._has_warned_of_progress:
+            with suppress(StoreError):
+                if warning := lack_of_progress(self.job, history, passed_over):
+                    self._has_warned_of_progress = True
+                    log.warning(warning)
+
+    # The rest runs in the background.
 
     def _upload(
         self, save: PendingSave, shards: RankShards, name: CheckpointName, summary: Summary, upload_files: UploadFiles
     ) -> None:
+        launches: list[str] = []
+
         def before_commit(manifest: Manifest) -> None:
             manifest.synced = upload_files(self.attempt)
-            self._check_still_newest()
+            attempts = self.job.attempts_only()
+            launches.extend(attempts.launches)
+            self._check_claim(attempts.recorded_attempts, name, manifest)
             if manifest.summary.get("infinite") and self._last_summary.get("infinite"):
                 # Steps with infinite weights that give no NaN show that those are meant.
                 manifest.summary["finite"] = self._last_summary["finite"] or name.step > self._last_summary["step"]
 
+        if self._tidying:  # On rank 0.
+            self._make_room(save, name, self._tidying)
         try:
             manifest = self._io._upload(shards, self.job.folder(name), summary, save, before_commit)
         except Exception as error:
@@ -213,16 +245,39 @@ class CheckpointManager:
             raise failure from None
         if manifest:  # On rank 0.
             self._note_commit(name, manifest)
-            if not save.status().is_urgent:  # Pruning can wait for the next attempt.
-                self._prune(name)
+            with suppress(StoreError):
+                Job(self.job.store.with_short_timeouts()).forget_launches(launches)
+            if not save.status().is_urgent:  # Otherwise the next attempt tidies up.
+                with _pruning():
+                    retention.prune(self.job, name, self._settings.keep_last, self.search.passed_over)
 
-    def _check_still_newest(self) -> None:
-        newest = max(self.job.recorded_attempts(), default=self.attempt)
-        if newest > self.attempt:
+    def _tidy(self, history: History, attempt: Attempt) -> None:
+        job = Job(self.job.store.reporting_retries(lambda: None))  # Its failures are no outage.
+        with _pruning():
+            retention.tidy(job, history, attempt, self.search.name, self._settings.keep_last, self.search.passed_over)
+
+    def _make_room(self, save: PendingSave, name: CheckpointName, tidying: Future[None]) -> None:
+        """A job that never lives to commit must not fill the store. A preemption has no time for this."""
+        while not (save.status().is_urgent or save.status().is_cancelled or wait([tidying], 0.05).done):
+            continue
+        if self._status_before.failure and not save.status().is_urgent:
+            with suppress(StoreError):
+                retention.delete_failed_saves(Job(self.job.store.with_short_timeouts()), name)
+
+    def _check_claim(self, recorded: list[Attempt], name: CheckpointName, manifest: Manifest) -> None:
+        if (newest := max(recorded, default=self.attempt)) > self.attempt:
             raise SupersededError(
                 f"Attempt {newest.number} of {self._settings.label} has taken over, so attempt {self.attempt.number} "
                 "stops. If the two are different trainings, give each its own job_id= or name=."
             )
+        if self.attempt not in recorded:
+            self.job.claim(self.attempt, self._claim)
+            log.warning(
+                f"This attempt's record has vanished from {self.job.store}, and earlier checkpoints may have too. If "
+                "that is on a mount, the mount may be gone, and checkpoints will not outlive this machine."
+            )
+            if manifest.files.keys() - self.job.folder(name).list().keys():
+                raise StoreError("Some of its files have vanished as well.")
 
     def _note_commit(self, name: CheckpointName, manifest: Manifest) -> None:
         if self._status_before.failing_since:
@@ -235,12 +290,14 @@ class CheckpointManager:
         if self._files:
             self._files.note_commit(manifest.synced)
 
-    def _prune(self, newest: CheckpointName) -> None:
-        try:
-            retention.prune(self.job, newest, self._settings.keep_last, {*self.search.damaged, *self.search.diverged})
-        except PreemptError as error:
-            log.warning(f"Could not delete old checkpoints, and will try again after the next save. {error}")
-
     def _note_retry(self) -> None:
         if self.pending:
             self.pending.note_retry()
+
+
+@contextmanager
+def _pruning() -> Iterator[None]:
+    try:
+        yield
+    except PreemptError as error:
+        log.warning(f"Could not delete old checkpoints, and will try again after the next save. {error}")

@@ -6,7 +6,7 @@ from dataclasses import dataclass
 
 from lightning_preempt._durations import format_duration
 from lightning_preempt._log import log
-from lightning_preempt._manager.manager import AttemptStatus
+from lightning_preempt._manager.status import AttemptStatus
 from lightning_preempt._settings import Settings
 from lightning_preempt._store.manifest import AttemptTotals
 from lightning_preempt._store.names import CheckpointName
@@ -90,7 +90,7 @@ class SavePolicy:
         if self._notice and durable_seconds > self._notice[0]:
             log.warning(
                 f"A save takes {format_duration(durable_seconds)}, and {self._notice[1]} gives "
-                f"{format_duration(self._notice[0])} of notice by default. A preemption may then lose the steps since "
+                f"{format_duration(self._notice[0])} of notice. A preemption may then lose the steps since "
                 "the last regular save."
             )
             self._notice = None

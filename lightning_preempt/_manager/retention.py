@@ -3,19 +3,57 @@
 from collections.abc import Collection
 
 from lightning_preempt._store.fingerprints import FingerprintStore
+from lightning_preempt._store.history import History
 from lightning_preempt._store.job import Job
-from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.names import Attempt, CheckpointName
 
 
 def prune(job: Job, newest: CheckpointName, keep_last: int, passed_over: Collection[CheckpointName]) -> None:
     """Call once `newest` is committed."""
     history = job.history()
+    kept = job.prune(history, _replaced(job, history, newest, keep_last, passed_over))
+    if len(kept.files) < len(history.files):
+        job.collect_garbage(kept, newest.attempt)
+    FingerprintStore(job.store).delete(lambda name: newest.replaces(name) and name not in kept.files)
+
+
+def tidy(
+    job: Job,
+    history: History,
+    attempt: Attempt,
+    resumed: CheckpointName | None,
+    keep_last: int,
+    passed_over: Collection[CheckpointName],
+) -> None:
+    """Call once `attempt` has claimed the job. Does the pruning that earlier attempts did not live to do."""
+    ended = sorted(each for each in history.attempts if each < attempt)[:-1]  # The previous one may be alive.
+    doomed = set(history.abandoned(attempt))
+    if resumed:
+        doomed.update(_replaced(job, history, resumed, keep_last, passed_over))
+    # A job that diverges in every attempt would otherwise pile these up.
+    unusable = {*passed_over, *history.files.keys() - {*history.committed, *history.torn()}} & history.files.keys()
+    doomed.update(name for name in sorted(unusable)[:-keep_last] if name.attempt in ended)
+    kept = job.prune(history, sorted(doomed))
+    if ended:
+        job.collect_garbage(kept, ended[-1])
+    if doomed or ended:
+        FingerprintStore(job.store).delete(
+            lambda name: name in doomed or (name.attempt in ended and name not in kept.files)
+        )
+
+
+def delete_failed_saves(job: Job, current: CheckpointName) -> None:
+    """On a full disk, they would keep every later one from succeeding."""
+    history = job.history()
+    job.prune(history, [name for name in history.torn() if name.attempt == current.attempt and name < current])
+
+
+def _replaced(
+    job: Job, history: History, newest: CheckpointName, keep_last: int, passed_over: Collection[CheckpointName]
+) -> list[CheckpointName]:
     usable = dict.fromkeys(name for name in history.candidates(newest.fit) if name not in passed_over)
     healthy = next((name for name in usable if name <= newest and job.retention_info(name, history).is_finite), None)
-    doomed = expendable(history.files, usable, newest, keep_last, healthy)
-    job.prune(history, doomed, newest)
-    kept = history.files.keys() - doomed
-    FingerprintStore(job.store).delete(lambda name: newest.replaces(name) and name not in kept)
+    return expendable(history.files, usable, newest, keep_last, healthy)
 
 
 def expendable(

@@ -75,8 +75,8 @@ def _join(*parts: JobId | None) -> JobId:
 def _platform_job(environment: Mapping[str, str]) -> JobId | None:
     for platform in _PLATFORMS:
         key = environment.get(platform.key)
-        # Without --rdzv-id, torchrun has "none" or a UUID that is new at each launch.
-        if key is None or (platform.name == "torchrun" and (key == "none" or _UUID.fullmatch(key))):
+        # Without --rdzv-id, torchrun has "none" or a UUID that is new at each launch. Spark gives every job "0".
+        if key is None or (platform.name == "torchrun" and (key in ("none", "0") or _UUID.fullmatch(key))):
             continue
         if platform.name == "AWS Batch":
             key = key.partition("#")[0]  # The node of a multi-node job.

@@ -1,12 +1,13 @@
 """Signals and eviction notices, as one level that the ranks can agree on."""
 
 import enum
+import math
 import signal
 import time
-from collections.abc import Mapping
 
+from lightning_preempt._platforms import schedulers
 from lightning_preempt._platforms.notices import Poller
-from lightning_preempt._platforms.signals import Handler, Signals
+from lightning_preempt._platforms.signals import Signals
 
 
 class PreemptionLevel(enum.IntEnum):
@@ -26,25 +27,36 @@ class PreemptionMonitor:
         self._poller = Poller(cloud) if cloud else None
         self._requeue_signal: int | None = None
         self._notices_saved = 0
+        self._heard, self._heard_at = PreemptionLevel.NONE, math.inf
 
-    def listen(self, handlers: Mapping[int, Handler], requeue_signal: int | None) -> None:
+    def listen(self, requeue_signal: int | None) -> None:
         self._requeue_signal = requeue_signal
-        self.signals.listen(handlers)
+        self.signals.listen([*schedulers.stop_signals(), *filter(None, [requeue_signal])])
+
+    def settle_handlers(self) -> None:
+        """The script's set-up is over. If it has taken the warning for itself, as submitit does, it keeps that."""
+        if self._requeue_signal and not self.signals.holds(self._requeue_signal):
+            self.signals.give_up(self._requeue_signal)
+            self._requeue_signal = None
+        self.signals.reclaim(as_original=True)
 
     def level(self) -> PreemptionLevel:
-        if self.signals.has_received(signal.SIGTERM):
+        if self.signals.has_received(signal.SIGTERM) or self.signals.has_received(signal.SIGINT):
             return PreemptionLevel.STOP
         if self.signals.has_received(self._requeue_signal):
-            return PreemptionLevel.REQUEUE
-        notice, count = (self._poller.notice, self._poller.count) if self._poller else (None, 0)
-        is_save_wanted = count > self._notices_saved or (notice and notice.certain)
-        return PreemptionLevel.SAVE if is_save_wanted else PreemptionLevel.NONE
+            return max(PreemptionLevel.REQUEUE, self._heard)
+        is_save_wanted = self._poller and (self._poller.count > self._notices_saved or self._poller.is_imminent)
+        return max(PreemptionLevel.SAVE if is_save_wanted else PreemptionLevel.NONE, self._heard)
+
+    def hear(self, level: PreemptionLevel) -> None:
+        """Another rank has had a signal."""
+        self._heard, self._heard_at = max(level, self._heard), min(time.monotonic(), self._heard_at)
 
     def note_save(self) -> None:
         self._notices_saved = self._poller.count if self._poller else 0
 
     def seconds_since_signal(self) -> float:
-        return time.monotonic() - self.signals.first_at if self.signals.first_at else 0.0
+        return max(0.0, time.monotonic() - min(self.signals.first_at or math.inf, self._heard_at))
 
     def close(self) -> None:
         self.signals.close()

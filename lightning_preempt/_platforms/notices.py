@@ -1,8 +1,11 @@
 """Eviction notices from the clouds' metadata services."""
 
+import email.utils
 import http.client
 import json
+import math
 import threading
+import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
 from pathlib import Path
@@ -11,6 +14,7 @@ from typing import NamedTuple
 from lightning_preempt._log import log, printable
 
 DMI = Path("/sys/class/dmi/id")
+IMMINENT_SECONDS = 120.0  # For this long before the machine goes, we save without pause.
 _MAX_REPLY_BYTES = 1 << 20
 
 
@@ -18,7 +22,7 @@ class Notice(NamedTuple):
     """An announcement that this machine may go."""
 
     what: str
-    certain: bool  # Otherwise only a raised risk.
+    seconds_left: float  # Infinite where it is only a raised risk.
 
 
 class _MetadataService:
@@ -48,27 +52,31 @@ def _azure(service: _MetadataService) -> Notice | None:
     service.cached = service.cached or service.read(
         "/metadata/instance/compute/name?api-version=2021-02-01&format=text", headers
     )
+    notices = []
     for event in json.loads(service.read("/metadata/scheduledevents?api-version=2020-07-01", headers))["Events"]:
         is_ours = service.cached.lower() in (name.lower().lstrip("_") for name in event["Resources"])
         if is_ours and event["EventType"] in ("Preempt", "Terminate", "Redeploy", "Reboot"):
-            return Notice(f"Azure has scheduled the event {event['EventType']}", certain=True)
-    return None
+            start = email.utils.parsedate_tz(event.get("NotBefore") or "")  # Empty once it has begun.
+            seconds_left = email.utils.mktime_tz(start) - time.time() if start else 0.0
+            notices.append(Notice(f"Azure has scheduled the event {event['EventType']}", seconds_left))
+    return min(notices, key=lambda notice: notice.seconds_left, default=None)
 
 
 def _gcp(service: _MetadataService) -> Notice | None:
     headers, root = {"Metadata-Flavor": "Google"}, "/computeMetadata/v1/instance"
     if service.read(f"{root}/preempted", headers) == "TRUE":
-        return Notice("Compute Engine is preempting this machine", certain=True)
+        return Notice("Compute Engine is preempting this machine", 30)
     if service.read(f"{root}/maintenance-event", headers) == "TERMINATE_ON_HOST_MAINTENANCE":
-        return Notice("Compute Engine will stop this machine for maintenance", certain=True)
+        # A machine with a GPU gets an hour. Any other gets a minute, and loses no more than that after the first save.
+        return Notice("Compute Engine will stop this machine for maintenance", 3600)
     return None
 
 
 def _aws(service: _MetadataService) -> Notice | None:
     lifetime = {"X-aws-ec2-metadata-token-ttl-seconds": "21600"}
     for path, field, notice in [
-        ("spot/instance-action", "action", Notice("EC2 is interrupting this spot instance", certain=True)),
-        ("events/recommendations/rebalance", "noticeTime", Notice("EC2 recommends a rebalance", certain=False)),
+        ("spot/instance-action", "action", Notice("EC2 is interrupting this spot instance", 120)),
+        ("events/recommendations/rebalance", "noticeTime", Notice("EC2 recommends a rebalance", math.inf)),
     ]:
         service.cached = service.cached or service.read("/latest/api/token", lifetime, "PUT")
         status, text = service.ask(f"/latest/meta-data/{path}", {"X-aws-ec2-metadata-token": service.cached})
@@ -111,14 +119,18 @@ def choose_cloud(notices: str) -> str | None:
 
 
 class Poller:
-    """Polls on a thread of its own, which alone writes `notice` and `count`."""
+    """Polls on a thread of its own, which alone writes its attributes."""
 
     def __init__(self, cloud: str) -> None:
         self.notice: Notice | None = None
         self.count = 0  # Of the notices so far.
-        self._name = cloud
+        self._name, self._due_at = cloud, math.inf
         self._stop = threading.Event()
         threading.Thread(target=self._poll, args=(CLOUDS[cloud],), name="preempt-notices", daemon=True).start()
+
+    @property
+    def is_imminent(self) -> bool:
+        return time.monotonic() >= self._due_at - IMMINENT_SECONDS
 
     def close(self) -> None:
         self._stop.set()
@@ -133,8 +145,17 @@ class Poller:
                 if failures == 5:
                     cause = printable(repr(error)[:200])
                     log.warning(f"Cannot read {self._name}'s eviction notices ({cause}). Regular saves go on.")
-            if notice and notice != self.notice:
-                log.warning(f"{notice.what}. Saving now" + (", and as often as uploads allow." * notice.certain or "."))
-                self.count += 1
-            self.notice = notice
+            self._note(notice)
             self._stop.wait(cloud.period)
+
+    def _note(self, notice: Notice | None) -> None:
+        due_at = time.monotonic() + notice.seconds_left if notice else math.inf
+        if notice and self.notice and notice.what == self.notice.what:
+            self._due_at = min(self._due_at, due_at)
+        else:
+            self._due_at = due_at
+            if notice:
+                then = f", and as often as uploads allow in its last {IMMINENT_SECONDS:.0f} s" * (due_at < math.inf)
+                log.warning(f"{notice.what}. Saving now{then}.")
+                self.count += 1
+        self.notice = notice

@@ -1,18 +1,40 @@
 """What schedulers allow and need when they end a job."""
 
 import os
+import signal
 import subprocess
 
 from lightning_preempt._log import log, printable
 from lightning_preempt._platforms.notices import CLOUDS
 
-# The variable that shows a platform, its name, and its default seconds from SIGTERM to SIGKILL.
+# The variable that shows a platform, its name, and its default seconds from the first signal to SIGKILL.
 _GRACE = [
     ("SLURM_JOB_ID", "SLURM", 30.0),
+    ("LSB_JOBID", "LSF", 20.0),
     ("TORCHELASTIC_RUN_ID", "torchrun", 30.0),
     ("KUBERNETES_SERVICE_HOST", "Kubernetes", 30.0),
     ("TRAINING_JOB_NAME", "SageMaker", 120.0),
 ]
+_PREEMPT_WITH_SIGINT = ("LSB_JOBID", "MODAL_TASK_ID")
+# Each counts the tries of one job, from this number.
+_TRIES = {
+    "SLURM_RESTART_COUNT": 0,
+    "TORCHELASTIC_RESTART_COUNT": 0,
+    "BATCH_TASK_RETRY_ATTEMPT": 0,
+    "AWS_BATCH_JOB_ATTEMPT": 1,
+}
+
+
+def stop_signals() -> list[int]:
+    """On a terminal, SIGINT is someone's Ctrl+C even under LSF and Modal."""
+    is_interactive = os.isatty(0) or os.environ.get("LSB_INTERACTIVE") == "Y"
+    takes_sigint = not is_interactive and any(variable in os.environ for variable in _PREEMPT_WITH_SIGINT)
+    return [signal.SIGTERM, *[signal.SIGINT] * takes_sigint]
+
+
+def sign_of_retry() -> str | None:
+    """The variable by which the platform says that this job has run before."""
+    return next((name for name, first in _TRIES.items() if os.environ.get(name, str(first)) != str(first)), None)
 
 
 def shortest_notice(cloud: str | None) -> tuple[float, str] | None:

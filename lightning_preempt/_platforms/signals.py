@@ -4,7 +4,7 @@ import os
 import signal
 import threading
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from contextlib import suppress
 from types import FrameType
 
@@ -17,26 +17,36 @@ class Signals:
     def __init__(self) -> None:
         self.first_at: float | None = None
         self._received: set[int] = set()
-        self._theirs: dict[int, Handler] = {}
+        self._theirs: dict[int, list[Handler]] = {}  # Newest first.
         self._replaced: dict[int, Handler] = {}
         self._pipe: tuple[int, int] | None = None
-        self._handling = False
+        self._depth = 0  # Of the calls of our handler.
 
-    def listen(self, handlers: Mapping[int, Handler]) -> None:
-        """Takes over the given signals. The handler given for each still runs, after ours."""
+    def listen(self, numbers: Iterable[int]) -> None:
+        """Takes over the given signals. A handler that the script had set still runs, after ours."""
         if threading.current_thread() is not threading.main_thread():
             return
-        for number, handler in handlers.items():
-            self._theirs[number] = handler
-            self._replaced.setdefault(number, handler)
-            signal.signal(number, self._handle)
+        for number in numbers:
+            if (theirs := signal.getsignal(number)) != self._handle:
+                self._theirs.setdefault(number, []).insert(0, None if theirs is signal.default_int_handler else theirs)
+                self._replaced.setdefault(number, theirs)
+                signal.signal(number, self._handle)
         if self not in _listening:
             _listening.add(self)
             self._open_pipe()
 
-    def reclaim(self) -> None:
-        """Takes back a signal whose handler a hook has replaced since."""
-        self.listen({number: now for number in self._theirs if (now := signal.getsignal(number)) != self._handle})
+    def reclaim(self, *, as_original: bool = False) -> None:
+        """Takes back a signal whose handler a hook has replaced since. `close` leaves an original handler in place."""
+        for number in self._theirs if as_original else ():
+            if not self.holds(number):
+                self._replaced[number] = signal.getsignal(number)
+        self.listen(list(self._theirs))
+
+    def holds(self, number: int) -> bool:
+        return signal.getsignal(number) == self._handle
+
+    def give_up(self, number: int) -> None:
+        self._theirs.pop(number, None)
 
     def has_received(self, number: int | None) -> bool:
         return number in self._received
@@ -54,7 +64,7 @@ class Signals:
             return
         _listening.discard(self)
         for number, handler in self._replaced.items():
-            if signal.getsignal(number) == self._handle:
+            if self.holds(number):
                 signal.signal(number, signal.SIG_DFL if handler is None else handler)
         if pipe := self._pipe:
             self._pipe = None
@@ -81,19 +91,27 @@ class Signals:
 
     def _handle(self, number: int, frame: FrameType | None) -> None:
         self._note(number)
-        # Their handler may call the one that it replaced, which is this one.
-        if callable(theirs := self._theirs.get(number)) and not self._handling:
-            self._handling = True
+        # Their handler may call the one that it replaced. That is this one, and stands for the handler before.
+        for theirs in filter(callable, self._theirs.get(number, [])[self._depth : self._depth + 1]):
+            self._depth += 1
             try:
                 theirs(number, frame)
             finally:
-                self._handling = False
+                self._depth -= 1
+
+
+def taken() -> set[int]:
+    """The signals that announce a preemption to this process."""
+    return {number for signals in _listening for number in signals._theirs}
 
 
 def _leave_to_parent() -> None:
-    """A forked helper must die of SIGTERM as usual, and its signals must not reach our pipe."""
+    """A forked helper must die of SIGTERM as usual and outlive a warning. Its signals must not reach our pipe."""
+    warnings = taken() - {signal.SIGTERM}
     for signals in list(_listening):
         signals.close()
+    for number in warnings:
+        signal.signal(number, lambda *_: None)
 
 
 _listening: set[Signals] = set()

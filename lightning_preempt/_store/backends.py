@@ -9,6 +9,7 @@ from typing import Any
 
 from fsspec import AbstractFileSystem
 
+from lightning_preempt._store.failures import VanishedError
 from lightning_preempt._store.threads import with_timeout
 
 Bytes = bytes | bytearray | memoryview
@@ -42,6 +43,13 @@ class Backend(ABC):
         """Returns the copy's version, if it is complete and the source still had `version`."""
         return None
 
+    def pin(self, path: str) -> None:  # noqa: B027
+        """The folder at `path` exists. Should it vanish, a write below it must fail and not make it again."""
+
+    def reconnect(self, failed_at: float) -> bool:
+        """Reads the credentials again, unless that was done since `failed_at`. Tells whether there are any."""
+        return False
+
 
 def scatter(data: memoryview, buffers: Sequence[memoryview]) -> None:
     start = 0
@@ -52,6 +60,11 @@ def scatter(data: memoryview, buffers: Sequence[memoryview]) -> None:
 
 class Folder(Backend):
     """A disk or a mount. Uses no rename, link or lock, which FUSE mounts of buckets lack."""
+
+    _pinned: str | None = None
+
+    def pin(self, path: str) -> None:
+        self._pinned = path
 
     def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
         with_timeout(lambda: self._write(path, chunks), timeout)
@@ -106,7 +119,12 @@ class Folder(Backend):
         return sizes
 
     def _make_folder(self, folder: str) -> None:
-        if not os.path.isdir(folder):
+        if folder == self._pinned:
+            try:
+                os.stat(folder)
+            except FileNotFoundError:
+                raise VanishedError(folder) from None
+        elif not os.path.isdir(folder):
             self._make_folder(os.path.dirname(folder))
             os.makedirs(folder, exist_ok=True)
             self._sync_entries(os.path.dirname(folder))

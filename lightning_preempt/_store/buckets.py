@@ -1,9 +1,10 @@
 """The backend for Azure Blob, GCS and S3."""
 
+import inspect
 import io
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -48,13 +49,23 @@ class _Chunks(io.RawIOBase):
         return filled
 
 
-@dataclass(frozen=True)
+@dataclass
 class Bucket(Backend):
     """Flat names, server-side copies, and calls that a timeout cancels."""
 
     _fs: AsyncFileSystem
     _cloud: str
-    _copying_uploads: threading.Semaphore = field(default_factory=lambda: threading.Semaphore(6), compare=False)
+    _connect: Callable[[], AsyncFileSystem] = field(compare=False)
+
+    def __post_init__(self) -> None:
+        self._copying_uploads, self._connecting, self._connected_at = threading.Semaphore(6), threading.Lock(), 0.0
+
+    def reconnect(self, failed_at: float) -> bool:
+        with self._connecting:
+            if self._connected_at < failed_at:
+                self._fs.clear_instance_cache()
+                self._fs, self._connected_at = self._connect(), time.monotonic()
+        return True
 
     def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> str | None:
         """Given bytes, a client's event loop holds two more copies while it sends them. Given a file, it holds none."""
@@ -92,8 +103,20 @@ class Bucket(Backend):
         }
 
     def delete(self, path: str, timeout: float) -> None:
+        """Under a hierarchical namespace a folder outlives its files. Elsewhere there is none, and that call fails."""
         if not path.endswith("/"):
             self._call("rm_file", path, timeout)
+        elif self._cloud == "azure":
+            folder = self._blob(path.rstrip("/"))
+            metadata = sync(self._fs.loop, folder.get_blob_properties, timeout=timeout).metadata
+            if "hdi_isfolder" in map(str.lower, metadata) and not self.list(path.rstrip("/"), timeout):
+                sync(self._fs.loop, folder.delete_blob, timeout=timeout)
+        elif self._cloud == "gcs":
+            bucket, name, _ = self._fs.split_path(path.rstrip("/"))
+            request_once = inspect.unwrap(type(self._fs)._request)
+            sync(
+                self._fs.loop, request_once, self._fs, "DELETE", "b/{}/folders/{}", bucket, f"{name}/", timeout=timeout
+            )
 
     def copy(self, source: str, version: str, path: str, size: int, timeout: float) -> str | None:
         self._call("cp_file", source, timeout, self._fs._strip_protocol(path))

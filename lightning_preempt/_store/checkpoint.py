@@ -1,11 +1,11 @@
 """One checkpoint's folder: the order of its commit and its deletion, and reads that verify."""
 
-from collections.abc import Callable, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import TypeVar
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
 from lightning_preempt._store import names
-from lightning_preempt._store.manifest import MAX_MANIFEST_BYTES, File, Manifest, checksum
+from lightning_preempt._store.manifest import File, Manifest, check_manifest_size, checksum
 from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
 from lightning_preempt._store.threads import in_parallel
 
@@ -14,35 +14,53 @@ T = TypeVar("T")
 
 def commit(folder: Store, manifest: Manifest) -> None:
     """Call once every file in the manifest is durable. The marker is empty because an empty write cannot tear."""
-    folder.put(names.MANIFEST, manifest.encode())
+    data = manifest.encode()
+    try:
+        check_manifest_size(len(data))
+        Manifest.decode(data)
+    except IncompatibleCheckpointError as error:
+        raise IncompatibleCheckpointError(
+            f"{folder} is not committed, because a load would refuse it: {error}. Save fewer tensors or synced files."
+        ) from None
+    folder.put(names.MANIFEST, data)
     folder.put(names.MARKER)
 
 
-def delete(folder: Store, files: Iterable[str]) -> None:
-    """The marker goes first, so a kill halfway leaves an unfinished save and not a damaged checkpoint."""
+def delete(folder: Store, files: Collection[str]) -> None:
+    """In the reverse order of the commit, so a kill halfway leaves an unfinished save and not a damaged checkpoint."""
     folder.delete(names.MARKER)
-    ours = [name for name in files if name == names.MANIFEST or names.is_data_file(name)]
-    in_parallel(folder.delete, ours, PARALLEL_REQUESTS)
+    folder.delete(names.MANIFEST)
+    in_parallel(folder.delete, list(filter(names.is_data_file, files)), PARALLEL_REQUESTS)
     folder.delete_if_empty()
 
 
 def read_manifest(folder: Store, sizes: Mapping[str, int] | None = None, *, check_sizes: bool = True) -> Manifest:
-    """Also checks that every file is there at its size, which finds most damage before anything is fetched."""
+    """Also checks that every file is there at its size, which finds most damage before anything is fetched.
+
+    A whole manifest is enough without the marker, which a copy may have left out for being empty.
+    """
     sizes = sizes or folder.list()
-    if names.MARKER not in sizes:
-        raise CheckpointNotFoundError(f"{folder} holds no committed checkpoint: it was deleted, or never finished.")
-    if (size := sizes.get(names.MANIFEST, 0)) > MAX_MANIFEST_BYTES:
-        raise DamagedCheckpointError(f"{names.MANIFEST} is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
+    absent = CheckpointNotFoundError(f"{folder} holds no committed checkpoint: it was deleted, or never finished.")
+    if not _may_be_committed(sizes):
+        raise absent
     try:
+        check_manifest_size(size := sizes.get(names.MANIFEST, 0))
         manifest = _verified(folder, names.MANIFEST, lambda: Manifest.decode(folder.get(names.MANIFEST, size)))
     except IncompatibleCheckpointError as error:
         raise IncompatibleCheckpointError(f"Cannot read {folder}: {error}.") from None
+    except DamagedCheckpointError as error:
+        raise (error if names.MARKER in sizes else absent) from None
     for name, file in manifest.files.items() if check_sizes else ():
-        if name not in sizes:
-            raise _missing(folder, name)
-        if sizes[name] != file.size:
-            raise DamagedCheckpointError(f"{name} has {sizes[name]} bytes instead of {file.size}")
+        check_size(folder, sizes, name, file)
     return manifest
+
+
+def check_size(folder: Store, sizes: Mapping[str, int], name: str, file: File) -> None:
+    """Call before a read, which then allocates no more than the store really holds."""
+    if name not in sizes:
+        raise _missing(folder, name)
+    if sizes[name] != file.size:
+        raise DamagedCheckpointError(f"{name} has {sizes[name]} bytes instead of {file.size}")
 
 
 def read_file(folder: Store, name: str, file: File) -> bytearray:
@@ -70,6 +88,10 @@ def _verified(folder: Store, name: str, read: Callable[[], T]) -> T:
 
 
 def _missing(folder: Store, name: str) -> Exception:
-    if names.MARKER in folder.list():
+    if _may_be_committed(folder.list()):
         return DamagedCheckpointError(f"{name} is missing")
     return CheckpointNotFoundError(f"{folder} was deleted while it was being read.")
+
+
+def _may_be_committed(files: Collection[str]) -> bool:
+    return names.MARKER in files or names.MANIFEST in files

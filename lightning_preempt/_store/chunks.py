@@ -1,5 +1,6 @@
 """The user's synced files, stored beside the checkpoints in chunks that are named by their checksums."""
 
+import itertools
 import os
 import secrets
 from collections.abc import Callable, Iterable
@@ -14,6 +15,7 @@ from lightning_preempt._store.threads import in_parallel
 
 CHUNK_BYTES = 16 << 20
 PARTIAL_SUFFIX = ".preempt-partial"
+Read = Callable[[int, int], bytes]  # Takes a length and a position, as `os.pread` does.
 
 
 class ChunkStore:
@@ -22,22 +24,32 @@ class ChunkStore:
     def __init__(self, job: Store) -> None:
         self._store = job / names.FILES
         self._stored: dict[str, str] = {}  # Checksum -> name.
+        self._sizes: dict[str, int] = {}  # By name.
 
     def reuse_only(self, files: Iterable[SyncedFile]) -> None:
         """From now on, `put` skips only the chunks of these files. Any other may be deleted at any time."""
         self._stored = {_checksum_in(chunk): chunk for file in files for chunk in file.chunks}
 
-    def put(self, attempt: Attempt, read: Callable[[int, int], bytes], size: int) -> SyncedFile:
-        """`read` takes a length and a position. A chunk that is stored already is not uploaded again."""
+    def take_stock(self) -> None:
+        """Call before a round of `put`, so that a chunk which the store has lost or cut short is stored again."""
+        self._sizes = self._store.list() if self._stored else {}
+
+    def holds(self, file: SyncedFile) -> bool:
+        return sum(self._sizes.get(chunk, 0) for chunk in file.chunks) == file.size
+
+    def put(self, attempt: Attempt, read: Read, size: int) -> SyncedFile:
+        """A chunk that is stored already is not uploaded again."""
 
         def put_chunk(start: int) -> str:
             data = read(min(CHUNK_BYTES, size - start), start)
-            if (digest := checksum(data)) not in self._stored:
-                self._store.put(f"{attempt}-{digest}", data)
-                self._stored[digest] = f"{attempt}-{digest}"
-            return self._stored[digest]
+            name = self._stored.get(digest := checksum(data), "")
+            if self._sizes.get(name) != len(data):
+                self._store.put(name := f"{attempt}-{digest}", data)
+                self._sizes[name], self._stored[digest] = len(data), name
+            return name
 
-        return SyncedFile(size, in_parallel(put_chunk, range(0, size, CHUNK_BYTES), PARALLEL_REQUESTS))
+        chunks = in_parallel(put_chunk, range(0, size, CHUNK_BYTES), PARALLEL_REQUESTS)
+        return SyncedFile(sum(self._sizes[chunk] for chunk in chunks), chunks)
 
     def read_chunk(self, chunk: str) -> bytes:
         with suppress(MissingObjectError):
@@ -51,7 +63,9 @@ class ChunkStore:
         os.makedirs(os.path.dirname(path), exist_ok=True)
         partial = os.path.join(os.path.dirname(path), f".{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
         try:
-            with open(partial, "wb") as out:
+            with open(
+                os.open(partial, os.O_WRONLY | os.O_CREAT, 0o666 if file.mode is None else file.mode), "wb"
+            ) as out:
                 for start in range(0, len(file.chunks), PARALLEL_REQUESTS):
                     chunks = file.chunks[start : start + PARALLEL_REQUESTS]
                     out.writelines(in_parallel(self.read_chunk, chunks, PARALLEL_REQUESTS))
@@ -63,19 +77,27 @@ class ChunkStore:
     def size(self) -> int:
         return sum(self._store.list().values())
 
-    def collect_garbage(self, needed: Iterable[str], attempt: Attempt | None = None) -> None:
-        """Leaves the chunks of attempts later than `attempt`, whose manifests may be yet to come."""
-        kept = set(needed)
-        owners = {chunk: names.chunk_owner(chunk) for chunk in self._store.list() if chunk not in kept}
-        garbage = [chunk for chunk, owner in owners.items() if owner and (attempt is None or owner <= attempt)]
-        in_parallel(self._store.delete, garbage, PARALLEL_REQUESTS)
+    def stored_by(self, attempt: Attempt | None) -> set[str]:
+        """Leaves out the chunks of attempts later than `attempt`, whose manifests may be yet to come."""
+        owners = {chunk: names.chunk_owner(chunk) for chunk in self._store.list()}
+        return {chunk for chunk, owner in owners.items() if owner and (attempt is None or owner <= attempt)}
+
+    def delete(self, chunks: Iterable[str]) -> None:
+        in_parallel(self._store.delete, list(chunks), PARALLEL_REQUESTS)
 
 
 def is_same(file: SyncedFile, path: str) -> bool:
     if not os.path.isfile(path) or os.path.getsize(path) != file.size:
         return False
     with open(path, "rb") as local:
-        return all(checksum(local.read(CHUNK_BYTES)) == _checksum_in(chunk) for chunk in file.chunks)
+        return begins_with(lambda length, start: os.pread(local.fileno(), length, start), file)
+
+
+def begins_with(read: Read, file: SyncedFile) -> bool:
+    return all(
+        checksum(read(max(0, min(CHUNK_BYTES, file.size - start)), start)) == _checksum_in(chunk)
+        for start, chunk in zip(itertools.count(0, CHUNK_BYTES), file.chunks)
+    )
 
 
 def _checksum_in(chunk: str) -> str:

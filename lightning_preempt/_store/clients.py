@@ -1,14 +1,17 @@
 """Makes the backend for a URL, with the cloud clients set up to suit a training process."""
 
 import importlib
+import os
 import random
 import uuid
 from collections.abc import Mapping
 from contextlib import suppress
+from functools import partial
 from types import SimpleNamespace
 from typing import Any
 
 import fsspec
+from fsspec.asyn import AsyncFileSystem
 
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._store.backends import Backend, Filesystem, Folder
@@ -53,18 +56,58 @@ def connect(url: str, storage_options: Mapping[str, object]) -> Backend:
     if not cloud:
         return Filesystem(fsspec.url_to_fs(url, **{**storage_options, "use_listings_cache": False})[0])
     _keep_off_global_generator(cloud)
-    options: dict[str, Any] = {**storage_options, "use_listings_cache": False}
-    # `Store` does the retrying. The clients' own goes on for minutes and hides the cause behind a timeout.
-    if cloud == "s3":
-        theirs = options.get("config_kwargs") or fsspec.config.conf.get("s3", {}).get("config_kwargs", {})
-        options["config_kwargs"] = {"max_pool_connections": 32, "retries": {"total_max_attempts": 1}, **theirs}
+    make_client = partial(_CLIENTS[cloud], url, {**storage_options, "use_listings_cache": False})
+    return Bucket(make_client(), cloud, make_client)
+
+
+# In all three, `Store` does the retrying. The clients' own goes on for minutes and hides the cause behind a timeout.
+
+
+def _azure(url: str, options: dict[str, Any]) -> AsyncFileSystem:
+    # Before 2026.4, adlfs goes anonymous when it has only an account's name, and never tries the machine's identity.
+    if "anon" not in _configured(url, options) and "AZURE_STORAGE_ANON" not in os.environ:
+        options = {**options, "anon": False}
     fs = fsspec.url_to_fs(url, **options)[0]
-    if cloud == "s3":
-        fs.retries = 1
-    if cloud == "azure":
-        with suppress(AttributeError):
-            fs.service_client._config.retry_policy.total_retries = 0
-    return Bucket(fs, cloud)
+    with suppress(AttributeError):
+        fs.service_client._config.retry_policy.total_retries = 0
+    return fs
+
+
+def _gcs(url: str, options: dict[str, Any]) -> AsyncFileSystem:
+    """Unless it is asked for by name, we pass over gcsfs's default class. That talks gRPC, which a fork can hang."""
+    if os.environ.get("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "").lower() in ("true", "1"):
+        return fsspec.url_to_fs(url, **options)[0]
+    return importlib.import_module("gcsfs.core").GCSFileSystem(**options)
+
+
+def _s3(url: str, options: dict[str, Any]) -> AsyncFileSystem:
+    configured = _configured(url, options)
+    config = {"max_pool_connections": 32, "retries": {"total_max_attempts": 1}}
+    endpoints = [
+        configured.get("endpoint_url"),
+        (configured.get("client_kwargs") or {}).get("endpoint_url"),
+        *map(os.environ.get, ("AWS_ENDPOINT_URL_S3", "AWS_ENDPOINT_URL")),
+    ]
+    # From 1.36, botocore adds checksums that many stores other than Amazon's reject.
+    if (
+        "amazonaws.com" not in next(filter(None, endpoints), "amazonaws.com")
+        and "AWS_REQUEST_CHECKSUM_CALCULATION" not in os.environ
+        and "request_checksum_calculation" in importlib.import_module("botocore.config").Config.OPTION_DEFAULTS
+    ):
+        config["request_checksum_calculation"] = "when_required"
+    config.update(configured.get("config_kwargs") or {})
+    fs = fsspec.url_to_fs(url, **{**options, "config_kwargs": config})[0]
+    fs.retries = 1
+    return fs
+
+
+_CLIENTS = {"azure": _azure, "gcs": _gcs, "s3": _s3}
+
+
+def _configured(url: str, options: dict[str, Any]) -> dict[str, Any]:
+    """With what fsspec's own configuration adds."""
+    merged: dict[str, Any] = fsspec.config.apply_config(fsspec.get_filesystem_class(scheme_of(url)), options)
+    return merged
 
 
 def _keep_off_global_generator(cloud: str) -> None:

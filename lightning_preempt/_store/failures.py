@@ -17,7 +17,12 @@ class Failure(enum.Enum):
     DENIED = "access denied"
     UNUSABLE = "the path cannot be used"
     FULL = "no space left"
+    VANISHED = "the job's folder has vanished"
     TRANSIENT = "the store is unreachable or failing"
+
+
+class VanishedError(OSError):
+    """A folder that was there is gone, as when its mount is."""
 
 
 _CREDENTIAL_ERRORS = re.compile("Credential|Authentication|RefreshError")
@@ -38,6 +43,8 @@ def classify(error: BaseException) -> Failure:
         return Failure.NO_CONTAINER
     if any(_is_denial(link) for link in chain):
         return Failure.DENIED
+    if isinstance(error, VanishedError):
+        return Failure.VANISHED
     if isinstance(error, FileNotFoundError):
         return Failure.MISSING
     code = getattr(error, "errno", None)
@@ -55,6 +62,7 @@ def advice(failure: Failure, cloud: str | None) -> str:
         Failure.DENIED: "Check the permissions: the job must read, write, list and delete.",
         Failure.NO_CONTAINER: "Create it, or correct its name.",
         Failure.FULL: "Free some space, or lower keep_last.",
+        Failure.VANISHED: "If it lies on a mount, mount that again.",
         Failure.TRANSIENT: "Check the address, the network and the store's status.",
     }.get(failure, "Check that the path is a folder and can be written.")
 
@@ -83,6 +91,7 @@ def _is_denial(error: BaseException) -> bool:
         isinstance(error, PermissionError)
         or any(status in (401, 403) for status in statuses)
         or bool(_CREDENTIAL_ERRORS.search(type(error).__name__))
+        or bool(re.search(r"\((InvalidToken|TokenRefreshRequired)\)", str(error)))  # S3 gives these a 400.
         or str(error).startswith("Forbidden")  # gcsfs raises a bare OSError for a 403.
     )
 

@@ -1,10 +1,11 @@
 """A job's folder: its checkpoints and the record of its attempts."""
 
+import itertools
 import json
-import secrets
+import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
-from dataclasses import dataclass
+from dataclasses import replace
 from types import UnionType
 from typing import NamedTuple, TypedDict, cast
 
@@ -12,61 +13,18 @@ from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpoint
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.fingerprints import FingerprintStore
+from lightning_preempt._store.history import History
 from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary
 from lightning_preempt._store.names import Attempt, CheckpointName
 from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
 from lightning_preempt._store.threads import in_parallel
 
 
-@dataclass(frozen=True)
-class History:
-    """A job as one listing found it."""
-
-    files: dict[CheckpointName, dict[str, int]]
-    recorded_attempts: list[Attempt]
-
-    @classmethod
-    def parse(cls, checkpoints: Mapping[str, int], attempts: Iterable[str]) -> "History":
-        """From the listings of `_checkpoints` and `_attempts`."""
-        files: dict[CheckpointName, dict[str, int]] = {}
-        for key, size in checkpoints.items():
-            folder, _, file = key.partition("/")
-            if name := CheckpointName.parse(folder):
-                files.setdefault(name, {})[file] = size
-        return cls(files, sorted(filter(None, (Attempt.parse(key.removesuffix(".json")) for key in attempts))))
-
-    @property
-    def committed(self) -> list[CheckpointName]:
-        """Newest first."""
-        return sorted((name for name, files in self.files.items() if names.MARKER in files), reverse=True)
-
-    @property
-    def attempts(self) -> set[Attempt]:
-        # A lifecycle rule may have taken a record and left its checkpoints.
-        return {*self.recorded_attempts, *(name.attempt for name in self.files)}
-
-    @property
-    def line(self) -> int:
-        return max((attempt.line for attempt in self.attempts), default=1)
-
-    def candidates(self, fit: int | None = None, line: int | None = None) -> list[CheckpointName]:
-        """What a resume may use, newest first."""
-        line = line or self.line
-        return [name for name in self.committed if name.attempt.line == line and fit in (None, name.fit)]
-
-    def next_attempt(self, *, new_line: bool = False) -> Attempt:
-        number = 1 + max((attempt.number for attempt in self.attempts), default=0)
-        return Attempt(self.line + (new_line and number > 1), number, secrets.token_hex(4))
-
-    def next_sequence(self) -> int:
-        return 1 + max((name.sequence for name in self.files), default=0)
-
-
 class _RetentionInfo(NamedTuple):
     """What pruning needs of a manifest."""
 
     is_finite: bool = False
-    chunks: Collection[str] = ()
+    chunks: Collection[str] | None = ()  # `None` where we cannot tell.
     is_newer_format: bool = False
 
 
@@ -107,10 +65,42 @@ class Job:
         return self.store / f"{names.CHECKPOINTS}/{name}"
 
     def history(self) -> History:
-        return History.parse((self.store / names.CHECKPOINTS).list(), (self.store / names.ATTEMPTS).list())
+        return self.history_from((self.store / names.CHECKPOINTS).list(), (self.store / names.ATTEMPTS).list())
+
+    def history_from(self, checkpoints: Mapping[str, int], attempts: Collection[str]) -> History:
+        history = History.parse(checkpoints, attempts)
+
+        def has_whole_manifest(name: CheckpointName) -> bool:
+            try:
+                with suppress(IncompatibleCheckpointError):
+                    checkpoint.read_manifest(self.folder(name), history.files[name], check_sizes=False)
+            except CheckpointNotFoundError:
+                return False
+            return True
+
+        doubtful = history.lacking_markers()
+        is_whole = in_parallel(has_whole_manifest, doubtful, PARALLEL_REQUESTS)
+        return replace(history, unmarked=frozenset(itertools.compress(doubtful, is_whole)))
+
+    def attempts_only(self) -> History:
+        """With one listing, and no checkpoints."""
+        return History.parse({}, (self.store / names.ATTEMPTS).list())
 
     def recorded_attempts(self) -> list[Attempt]:
-        return History.parse({}, (self.store / names.ATTEMPTS).list()).recorded_attempts
+        return self.attempts_only().recorded_attempts
+
+    def put_back_markers(self, history: History) -> None:
+        """Or those checkpoints would pass for unfinished saves after the next commit."""
+        for name in sorted(history.unmarked, reverse=True):
+            self.folder(name).put(names.MARKER)
+
+    def record_launch(self) -> str:
+        """Claims nothing. It lets a later attempt see that this one died before its first step."""
+        (self.store / names.ATTEMPTS).put(launch := names.new_launch(), json.dumps({"time": time.time()}).encode())
+        return launch
+
+    def forget_launches(self, launches: Sequence[str]) -> None:
+        in_parallel((self.store / names.ATTEMPTS).delete, launches, PARALLEL_REQUESTS)
 
     def claim(self, attempt: Attempt, record: AttemptStart) -> None:
         """From here on, older attempts that are still alive stop when they see this record."""
@@ -123,13 +113,13 @@ class Job:
         record = {"outcome": outcome, "message": message}
         self.store.put(f"{names.ATTEMPTS}/{attempt}-check.json", json.dumps(record).encode())
 
-    def records(self) -> Records:
+    def records(self, attempts: Sequence[Attempt] | None = None) -> Records:
         def read_both(attempt: Attempt) -> tuple[AttemptStart, AttemptEnd]:
             start = self._read_record(f"{attempt}.json", _START_NUMBERS, int | float)
             end = self._read_record(f"{attempt}-end.json", _END_NUMBERS, int | float)
             return cast(AttemptStart, start), cast(AttemptEnd, end)
 
-        attempts = self.recorded_attempts()
+        attempts = self.recorded_attempts() if attempts is None else attempts
         return dict(zip(attempts, in_parallel(read_both, attempts, PARALLEL_REQUESTS), strict=True))
 
     def checks(self, attempts: Sequence[Attempt]) -> dict[Attempt, AttemptCheck]:
@@ -152,38 +142,44 @@ class Job:
         if name not in self._retention_info:
             try:
                 self.note_manifest(name, checkpoint.read_manifest(self.folder(name), history.files[name]))
-            except (CheckpointNotFoundError, DamagedCheckpointError):
+            except CheckpointNotFoundError:
+                return _RetentionInfo(chunks=None)  # Pruned since the listing, so there is a newer one that we lack.
+            except DamagedCheckpointError:
                 self._retention_info[name] = _RetentionInfo()
             except IncompatibleCheckpointError:
-                self._retention_info[name] = _RetentionInfo(is_newer_format=True)
+                self._retention_info[name] = _RetentionInfo(chunks=None, is_newer_format=True)
         return self._retention_info[name]
 
-    def prune(self, history: History, expendable: Iterable[CheckpointName], newest: CheckpointName) -> None:
-        """Deletes `expendable`, except for newer formats, and then the synced files that nothing names any more."""
+    def prune(self, history: History, expendable: Iterable[CheckpointName]) -> History:
+        """Deletes `expendable`, except for newer formats. Returns what is left."""
         doomed = [name for name in expendable if not self.retention_info(name, history).is_newer_format]
         for name in doomed:
             checkpoint.delete(self.folder(name), history.files[name])
-        gone = [self._retention_info.pop(name) for name in doomed]
-        if doomed and any(info.chunks for info in (*gone, self._retention_info[newest])):
-            kept = {name: files for name, files in history.files.items() if name not in doomed}
-            self.collect_garbage(History(kept, history.recorded_attempts), newest.attempt)
+            self._retention_info.pop(name, None)
+        kept = {name: files for name, files in history.files.items() if name not in doomed}
+        return replace(history, files=kept, unmarked=history.unmarked.difference(doomed))
 
     def collect_garbage(self, history: History, attempt: Attempt) -> None:
         """Deletes the chunks of synced files, stored by `attempt` or earlier, that no checkpoint in `history` names."""
-        kept = in_parallel(lambda name: self.retention_info(name, history), history.committed, PARALLEL_REQUESTS)
-        if not any(info.is_newer_format for info in kept):
-            ChunkStore(self.store).collect_garbage((chunk for info in kept for chunk in info.chunks), attempt)
+        chunks = ChunkStore(self.store)
+        if stored := chunks.stored_by(attempt):
+            kept = in_parallel(lambda name: self.retention_info(name, history), history.committed, PARALLEL_REQUESTS)
+            needed = [info.chunks for info in kept if info.chunks is not None]
+            if len(needed) == len(kept):
+                chunks.delete(stored.difference(*needed))
 
     def delete(self) -> None:
         """Deletes all that we wrote for this job, and nothing else."""
         history = self.history()
         for name, files in sorted(history.files.items()):
             checkpoint.delete(self.folder(name), files)
-        ChunkStore(self.store).collect_garbage(())
+        chunks = ChunkStore(self.store)
+        chunks.delete(chunks.stored_by(None))
         FingerprintStore(self.store).delete(lambda name: True)
         for attempt in history.recorded_attempts:
             for suffix in ("-check", "-end", ""):
                 self.store.delete(f"{names.ATTEMPTS}/{attempt}{suffix}.json")
-        for folder in (names.CHECKPOINTS, names.FILES, names.FINGERPRINTS, names.ATTEMPTS):
+        self.forget_launches(history.launches)
+        for folder in names.JOB_FOLDERS:
             (self.store / folder).delete_if_empty()
         self.store.delete_if_empty()

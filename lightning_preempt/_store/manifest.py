@@ -15,8 +15,7 @@ from lightning_preempt._store.backends import Bytes
 
 FORMAT_VERSION = 2
 MAX_MANIFEST_BYTES = 256 << 20
-MAX_FILE_BYTES = 1 << 30
-_MAX_DIMENSIONS = 31
+MAX_DIMENSIONS = 31
 
 # The same in every format version, so that a newer format can be told from a flipped bit in the version.
 _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{32})","manifest":(.*)\}', re.DOTALL)
@@ -56,6 +55,7 @@ class SyncedFile(NamedTuple):
 
     size: int
     chunks: list[str]
+    mode: int | None = None  # Its permission bits.
 
 
 class AttemptTotals(TypedDict, total=False):
@@ -108,23 +108,31 @@ class Manifest:
             "files": self.files,
             "shared": self.shared,
             "private": self.private,
-            "synced": self.synced,
+            "synced": {root: {path: file[:2] for path, file in files.items()} for root, files in self.synced.items()},
+            # Apart, so that a release which does not know of them still reads the rest.
+            "modes": {root: {path: file.mode for path, file in files.items()} for root, files in self.synced.items()},
         }
         return seal(json.dumps(content, separators=(",", ":")).encode())
 
     @classmethod
     def decode(cls, data: bytes) -> "Manifest":
+        """What matches its checksum is as it was written, and so is no damage even if we cannot use it."""
         envelope = _ENVELOPE.fullmatch(data)
         if not envelope or checksum(envelope[2]) != envelope[1].decode():
             raise DamagedCheckpointError(f"{names.MANIFEST} does not match its checksum")
         try:
             return _parse(json.loads(envelope[2]))
         except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
-            raise DamagedCheckpointError(f"{names.MANIFEST} is malformed ({ascii(error)[:200]})") from None
+            raise IncompatibleCheckpointError(f"{names.MANIFEST} is malformed ({ascii(error)[:200]})") from None
 
     def tensors(self) -> Iterator[StoredTensor]:
         for table in (self.shared, *self.private):
             yield from table.values()
+
+
+def check_manifest_size(size: int) -> None:
+    if size > MAX_MANIFEST_BYTES:
+        raise IncompatibleCheckpointError(f"{names.MANIFEST} is larger than {MAX_MANIFEST_BYTES >> 20} MiB")
 
 
 def has_diverged(summary: Summary) -> bool:
@@ -150,23 +158,24 @@ def _parse(content: Any) -> Manifest:
             "Upgrade lightning-preempt"
         )
     _require(content["format"] >= 1 and isinstance(content["summary"], dict), "unknown layout")
+    modes = content.get("modes", {})
     manifest = Manifest(
         summary=content["summary"],
         files={name: File(_natural(size), str(digest)) for name, (size, digest) in content["files"].items()},
         shared=_parse_tensors(content["shared"]),
         private=[_parse_tensors(table) for table in content["private"]],
-        synced={root: _parse_synced(files) for root, files in content["synced"].items()},
+        synced={root: _parse_synced(files, modes.get(root, {})) for root, files in content["synced"].items()},
     )
     _require(all(map(names.is_data_file, manifest.files)), "a file name is not one of ours")
-    _require(all(file.size <= MAX_FILE_BYTES for file in manifest.files.values()), "a file is too large")
     states = {names.state_file(rank) for rank in range(len(manifest.private))}
     _require(bool(states) and states <= manifest.files.keys(), "a rank's state is not listed")
     _check_pieces_fit_files(manifest)
     return manifest
 
 
-def _parse_synced(files: dict[str, tuple[object, list[str]]]) -> dict[str, SyncedFile]:
-    synced = {path: SyncedFile(_natural(size), list(chunks)) for path, (size, chunks) in files.items()}
+def _parse_synced(files: dict[str, tuple[object, list[str]]], modes: dict[str, object]) -> dict[str, SyncedFile]:
+    bits = {path: _natural(mode) & 0o777 for path, mode in modes.items() if mode is not None}
+    synced = {path: SyncedFile(_natural(size), list(chunks), bits.get(path)) for path, (size, chunks) in files.items()}
     for path, file in synced.items():
         _require(not {"", ".", ".."} & set(path.split("/")) and "\0" not in path, "a path leaves its folder")
         _require(all(map(names.chunk_owner, file.chunks)), "a chunk's name is not one of ours")
@@ -200,7 +209,7 @@ def _check_pieces_fit_files(manifest: Manifest) -> None:
 
 
 def _shape(value: object) -> tuple[int, ...]:
-    if not isinstance(value, list) or len(value) > _MAX_DIMENSIONS:
+    if not isinstance(value, list) or len(value) > MAX_DIMENSIONS:
         raise ValueError("a shape is impossible")
     return tuple(map(_natural, value))
 

@@ -1,6 +1,7 @@
 """The names of everything in a job's folder. They sort a job's history without a clock."""
 
 import re
+import secrets
 from dataclasses import dataclass
 
 # A job's `name=` never begins with an underscore, so it cannot collide with these.
@@ -9,6 +10,7 @@ ATTEMPTS = "_attempts"
 FILES = "_files"
 FINGERPRINTS = "_fingerprints"
 PROBES = "_probes"
+JOB_FOLDERS = (CHECKPOINTS, FILES, FINGERPRINTS, PROBES, ATTEMPTS)
 
 MANIFEST = "manifest.json"
 MARKER = "COMMITTED"
@@ -16,6 +18,7 @@ MARKER = "COMMITTED"
 _N = "(0|[1-9][0-9]{0,17})"
 _ATTEMPT = re.compile(f"line{_N}-attempt{_N}-([0-9a-f]{{8}})")
 _CHECKPOINT = re.compile(f"{_ATTEMPT.pattern}-fit{_N}-seq{_N}-step{_N}")
+_LAUNCH = re.compile(r"launch-[0-9a-f]{8}\.json")
 _DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|private|part)[0-9]+\.safetensors)")
 
 
@@ -48,9 +51,13 @@ class CheckpointName:
     def __str__(self) -> str:
         return f"{self.attempt}-fit{self.fit}-seq{self.sequence}-step{self.step}"
 
+    @property
+    def training(self) -> tuple[int, int]:
+        return self.attempt.line, self.fit
+
     def replaces(self, other: "CheckpointName") -> bool:
         """Whether `other` is an earlier checkpoint of the same training."""
-        return other < self and (other.attempt.line, other.fit) == (self.attempt.line, self.fit)
+        return other < self and other.training == self.training
 
     @classmethod
     def parse(cls, name: str) -> "CheckpointName | None":
@@ -77,3 +84,11 @@ def chunk_owner(name: str) -> Attempt | None:
 
 def is_data_file(name: str) -> bool:
     return bool(_DATA_FILE.fullmatch(name))
+
+
+def new_launch() -> str:
+    return f"launch-{secrets.token_hex(4)}.json"
+
+
+def is_launch(name: str) -> bool:
+    return bool(_LAUNCH.fullmatch(name))

@@ -1,6 +1,8 @@
 """All requests to storage. Every call is bounded in time, retried by one policy, and fails in plain words."""
 
 import random
+import secrets
+import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
@@ -10,10 +12,10 @@ import tenacity
 
 from lightning_preempt._errors import StoreError
 from lightning_preempt._log import printable
-from lightning_preempt._store import clients
+from lightning_preempt._store import clients, names
 from lightning_preempt._store.backends import Backend, Bytes
 from lightning_preempt._store.failures import Failure, advice, classify, describe
-from lightning_preempt._store.threads import AbandonedError, with_timeout
+from lightning_preempt._store.threads import AbandonedError, in_background, with_timeout
 from lightning_preempt._store.urls import CLOUDS, scheme_of
 
 T = TypeVar("T")
@@ -79,6 +81,19 @@ class Store:
     def with_short_timeouts(self) -> "Store":
         return replace(self, retries=SHORT_TIMEOUTS)
 
+    def pin(self) -> None:
+        """From now on, a write fails if this folder has vanished, as it does with its mount."""
+        self.backend.pin(self.url)
+
+    def answers(self, seconds: float) -> bool:
+        """Whether a small write gets through."""
+        probes, token = replace(self / names.PROBES, retries=RetryPolicy(seconds, tries=1)), secrets.token_hex(8)
+        with suppress(StoreError):
+            probes.put(token)
+            in_background(lambda: probes.delete(token))
+            return True
+        return False
+
     def reporting_retries(self, on_retry: Callable[[], None]) -> "Store":
         return replace(self, on_retry=on_retry)
 
@@ -129,7 +144,7 @@ class Store:
             reraise=True,
         )
         try:
-            return retrying(operation, self.retries.seconds + size / _SLOWEST_BYTES_PER_SECOND)
+            return retrying(lambda: self._with_fresh_credentials(operation, size))
         except Exception as error:
             failure, cause = classify(error), describe(error, self.storage_options)
         # Raised out here, so that the client's exception, which may quote a token, is not chained to ours.
@@ -139,6 +154,21 @@ class Store:
         if failure is Failure.MISSING and cloud:
             failure = Failure.NO_CONTAINER
         raise StoreError(f"Cannot {verb} {self}: {failure.value} ({cause}). {advice(failure, cloud)}")
+
+    def _with_fresh_credentials(self, operation: Callable[[float], T], size: int) -> T:
+        """A client reads its credentials once, and a month-long job outlives them."""
+        began, timeout = time.monotonic(), self.retries.seconds + size / _SLOWEST_BYTES_PER_SECOND
+        try:
+            return operation(timeout)
+        except Exception as error:
+            if classify(error) is not Failure.DENIED or not self._reconnect(began):
+                raise
+        return operation(timeout)
+
+    def _reconnect(self, failed_at: float) -> bool:
+        with suppress(Exception):
+            return with_timeout(lambda: self.backend.reconnect(failed_at), self.retries.seconds)
+        return False
 
 
 def _is_worth_retrying(error: BaseException) -> bool:

@@ -15,6 +15,7 @@ from click.testing import CliRunner
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
+from lightning_preempt import ShardedCheckpointIO
 from lightning_preempt._cli.main import main
 from lightning_preempt._store.backends import Folder
 from tests.lightning.test_strategies import Zero
@@ -99,6 +100,8 @@ def test_copied_checkpoints_are_told_from_jobs(root, tmp_path):
     assert [result["url"] for result in run("verify", copy.parent, "--json")] == [str(copy)]
     assert "is one checkpoint" in run("ls", copy, code=2)
     (copy / "COMMITTED").unlink()
+    assert [result["damage"] for result in run("verify", copy, "--json")] == [[]]
+    (copy / "manifest.json").unlink()
     assert "no committed checkpoint" in run("verify", copy, code=4)
 
 
@@ -248,3 +251,19 @@ def test_looking_imports_no_torch(root):
     for arguments in (["--help"], ["ls", "."], ["status", JOB]):
         code += f"; main({arguments}, standalone_mode=False)"
     assert "Resumes from: step 10" in Command("-c", f"{code}; sys.exit('torch' in sys.modules)", cwd=root).ok().output
+
+
+@pytest.mark.parametrize("options", [["out.ckpt"], ["out.ckpt", "--no-weights-only"], ["out.safetensors"]])
+def test_stored_interpolations_and_resolvers_stay_text(tmp_path, options, monkeypatch):
+    calls, texts = [], {"a": "${spy:1}", "b": ["${oc.env:UNSET}", {"c": "${missing}"}], "d": "???"}
+    config, io = OmegaConf.create(texts), ShardedCheckpointIO()
+    state = {"hyper_parameters": config, "datamodule_hyper_parameters": {"x": [config]}, "callbacks": {"mine": config}}
+    OmegaConf.register_new_resolver("spy", calls.append, replace=True)
+    monkeypatch.chdir(tmp_path)
+    io.save_checkpoint({**state, "state_dict": {"w": torch.ones(1)}}, "job")
+    io.wait()
+    run("export", "job", *options)
+    assert calls == []
+    if "out.ckpt" in options:
+        exported = torch.load("out.ckpt", weights_only=False)
+        assert OmegaConf.to_container(exported["hyper_parameters"], resolve=False) == texts

@@ -7,6 +7,7 @@ import time
 import pytest
 
 from lightning_preempt._store.backends import Folder
+from tests.support.attempts import save, start_attempt
 from tests.support.damage import contents, folders
 from tests.support.link import Link
 from tests.support.processes import Launch, note
@@ -43,7 +44,7 @@ def test_training_goes_on_and_saving_resumes(kind, fault, start_server, open_pla
         def set_fault(value):
             return lambda trainer: (settle(trainer), setattr(link, "fault", value))
 
-        outage = [At(4, set_fault(fault)), At(9, set_fault(None))]
+        outage = [At(4, set_fault(fault)), At(9, set_fault(None)), At(10, settle)]
         options = server.place("", port=link.port).options
         SCRIPT.main(place.url, *outage, storage_options=options, every_n_train_steps=3, keep_last=9)
 
@@ -173,3 +174,44 @@ def test_write_that_hangs_is_never_committed_behind_its_back(tmp_path):
     run = SCRIPT.launch(tmp_path, At(4, hang_once), every_n_train_steps=3, keep_last=9).ok()
     assert "The save at step 6 failed" in run.output
     assert 6 not in steps(tmp_path)
+
+
+def test_failed_saves_make_room_for_the_next(tmp_path, monkeypatch):
+    """The disk is full from the second file on, unless what failed saves have left is gone."""
+    manager, write = start_attempt(tmp_path)[0], Folder._write
+
+    def filling(self, path, chunks):
+        if path.endswith(".json"):
+            raise OSError(errno.ENOSPC, "No space left on device")
+        write(self, path, chunks)
+
+    monkeypatch.setattr(Folder, "_write", filling)
+    assert save(manager, 1, 2, 3, 4).committed is None
+    assert [name.step for name in manager.job.history().files] == [4]
+
+
+@pytest.mark.parametrize(("ranks", "rank"), [(1, 0), (2, 1)])
+def test_folder_that_vanishes_is_an_outage_and_is_not_made_again(tmp_path, ranks, rank):
+    """Each rank has a mount of its own, and one of them goes for a while."""
+    (tmp_path / "disk").mkdir()
+    mounts = [tmp_path / f"mount{number}" for number in range(ranks)]
+    for mount in mounts:
+        mount.symlink_to("disk")
+    unmount = At(4, lambda trainer: (settle(trainer), mounts[rank].unlink()), rank=rank)
+    remount = At(8, lambda trainer: (settle(trainer), mounts[rank].symlink_to("disk")), rank=rank)
+    script, options = Script(train=lambda: loader(16 * ranks), val=None, ranks=ranks), {"every_n_train_steps": 3}
+    callbacks = unmount, remount, At(10, settle)
+    run = Launch(lambda: script.main(mounts[int(os.environ.get("LOCAL_RANK", 0))], *callbacks, **options), ranks).ok()
+    assert "The save at step 6 failed" in run.output
+    assert "the job's folder has vanished" in run.output
+    assert steps(tmp_path / "disk") == [12, 9, 3]
+
+
+def test_store_that_is_emptied_under_a_job_is_reported_once(place, caplog):
+    manager, _ = start_attempt(place.url, storage_options=place.options)
+    save(manager, 1)
+    for key in manager.job.store.list():
+        manager.job.store.delete(key)
+    assert save(manager, 2, 3).committed.step == 3
+    assert caplog.text.count("record has vanished") == 1
+    assert start_attempt(place.url, storage_options=place.options)[1] == 3

@@ -3,6 +3,7 @@
 import itertools
 import shutil
 import tempfile
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -11,16 +12,22 @@ from hypothesis import settings
 from hypothesis import strategies as st
 from hypothesis.stateful import RuleBasedStateMachine, invariant, precondition, rule
 
-from lightning_preempt import SupersededError
+from lightning_preempt import DamagedCheckpointError, SupersededError
 from lightning_preempt._io.fallback import load_newest_valid
 from lightning_preempt._io.reader import LoadOptions
 from lightning_preempt._store.job import Job
+from lightning_preempt._store.manifest import Manifest
 from lightning_preempt._store.store import Store
 from tests.support.attempts import open_job
 from tests.support.damage import empty, flip, truncate
 from tests.support.operations import IS_SOAK, before_each_operation
 
 KEEP_LAST = 2
+
+
+def has_whole_manifest(folder):
+    with suppress(OSError, DamagedCheckpointError):
+        return Manifest.decode((folder / "manifest.json").read_bytes())
 
 
 @dataclass
@@ -36,6 +43,7 @@ class Attempts(RuleBasedStateMachine):
         super().__init__()
         self.root = Path(tempfile.mkdtemp())
         self.job = Job(Store.open(str(self.root / "job")))
+        self.late = set()  # Attempts that have written after they were replaced.
         self.alive, self.commits, self.launches, self.values = {}, [], 0, itertools.count(1)
 
     def teardown(self):
@@ -45,7 +53,9 @@ class Attempts(RuleBasedStateMachine):
         return sorted(self.commits, key=lambda commit: (commit.launch, commit.value), reverse=True)
 
     def stored(self):
-        return [commit for commit in self.ranked() if (commit.folder / "COMMITTED").exists()]
+        """Without its marker, one counts only while no other has one."""
+        marked = [commit for commit in self.ranked() if (commit.folder / "COMMITTED").exists()]
+        return marked or [commit for commit in self.ranked() if has_whole_manifest(commit.folder)]
 
     @rule()
     def launch(self):
@@ -53,18 +63,23 @@ class Attempts(RuleBasedStateMachine):
         manager = self.alive[self.launches] = open_job(self.root, keep_last=KEEP_LAST, on_corrupt="restart")
         manager.load_latest()
         manager.claim({})
+        manager._tidying.result()
 
     def save(self, launch):
         value, manager = next(self.values), self.alive[launch]
         # Steps go down, so that nothing can lean on them for order.
         manager.save({"value": torch.full((9,), value)}, {"step": 10_000 - value}).start()
         manager.wait()
-        for marker in self.root.glob(f"job/_checkpoints/*-step{10_000 - value}/COMMITTED"):
-            is_whole = len(list(marker.parent.iterdir())) == 4
+        self.late |= {manager.attempt.number} if launch < self.launches else set()
+        is_first = not any(self.root.glob("job/_checkpoints/*/COMMITTED"))
+        for folder in self.root.glob(f"job/_checkpoints/*-step{10_000 - value}"):
+            if not ((folder / "COMMITTED").exists() or (is_first and has_whole_manifest(folder))):
+                continue
+            is_whole = len({path.name for path in folder.iterdir()} - {"COMMITTED"}) == 3
             assert is_whole or launch < self.launches, (
                 "only a superseded attempt can lose files to a newer one's pruning"
             )
-            self.commits.append(Commit(launch, value, marker.parent, damaged=not is_whole))
+            self.commits.append(Commit(launch, value, folder, damaged=not is_whole))
         return value
 
     @precondition(lambda self: self.alive)
@@ -114,6 +129,22 @@ class Attempts(RuleBasedStateMachine):
         file = data.draw(st.sampled_from(["manifest.json", "rank0-state.json", "rank0-shared0.safetensors"]))
         harm(commit.folder / file)
         commit.damaged = True
+
+    @precondition(lambda self: self.stored() and not self.alive)
+    @rule()
+    def copy_without_empty_files(self):
+        stored = self.stored()
+        for folder in self.root.glob("job/_checkpoints/*"):
+            if folder not in [commit.folder for commit in stored]:
+                shutil.rmtree(folder)
+        for commit in stored:
+            (commit.folder / "COMMITTED").unlink(missing_ok=True)
+
+    @invariant()
+    def torn_saves_do_not_pile_up(self):
+        if self.launches in self.alive:
+            history = self.job.history()
+            assert {name.attempt.number for name in history.torn()} <= {self.launches - 1, self.launches, *self.late}
 
     @invariant()
     def newest_commit_is_never_deleted(self):

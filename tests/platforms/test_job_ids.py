@@ -6,7 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from lightning_preempt import PreemptCheckpoint, job_id
+from lightning_preempt import ConfigurationError, PreemptCheckpoint, job_id
 from lightning_preempt._platforms.job_ids import folder_name
 from tests.support.processes import Launch
 from tests.support.training import Script, steps
@@ -39,6 +39,7 @@ ARRAY = "SLURM_JOB_ID=9 SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=2"
         ("PBS_JOBID=5.server", "5.server"),
         ("TORCHELASTIC_RUN_ID=mine", "mine"),
         ("TORCHELASTIC_RUN_ID=none", "default"),
+        ("TORCHELASTIC_RUN_ID=0", "default"),
         ("TORCHELASTIC_RUN_ID=3f2a9c1e-0b7d-4c55-9e21-7a6b5c4d3e2f", "default"),
         ("RAY_JOB_ID=01000000", "default"),
         ("SLURM_JOB_ID=1 WANDB_SWEEP_ID=s WANDB_RUN_ID=r", "s-r"),
@@ -51,6 +52,18 @@ def test_id_is_detected(environment, expected, monkeypatch):
     assert job_id() == expected
     assert PreemptCheckpoint("/runs").job_url == f"/runs/{expected}"
     assert PreemptCheckpoint("/runs", job_id="given").job_url == "/runs/given"
+
+
+def test_id_that_spark_gives_every_job_keeps_only_a_folder_that_began_under_it(tmp_path, monkeypatch):
+    monkeypatch.setenv("TORCHELASTIC_RUN_ID", "0")
+    (tmp_path / "0/_attempts").mkdir(parents=True)
+    assert PreemptCheckpoint(tmp_path).job_url == f"{tmp_path}/0"
+    with pytest.raises(ConfigurationError, match="No job ID was found"):
+        PreemptCheckpoint("s3://bucket/runs")
+
+
+def test_id_with_an_unexpanded_variable_gets_a_warning(tmp_path):
+    assert "$(POD_NAME) in the job ID" in Script().launch(tmp_path, job_id="$(POD_NAME)").ok().output
 
 
 def test_log_line_names_the_id_and_its_source(tmp_path, monkeypatch):

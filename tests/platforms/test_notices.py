@@ -1,14 +1,18 @@
 """Eviction notices, against a loopback server that follows each cloud's protocol."""
 
+import email.utils
 import json
 import os
 import threading
+import time
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+from types import SimpleNamespace
 
 import pytest
 
 from lightning_preempt import PreemptCheckpoint
 from lightning_preempt._platforms import notices
+from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
 from tests.support.training import At, Script, loader, preempt_of, settle, steps
 from tests.support.waiting import wait_until
 
@@ -33,8 +37,7 @@ class Metadata(BaseHTTPRequestHandler):
                 return 400, ""
             if path.endswith("/compute/name"):
                 return 200, "vm_1"
-            kind, _, machine = event.partition(" ")
-            events = [{"EventId": "1", "EventType": kind, "Resources": [machine or "vm_1"]}] * bool(event)
+            events = [self.azure_event(*each.split()) for each in event.split(",") if each]
             return 200, json.dumps({"DocumentIncarnation": 1, "Events": events})
         if path.startswith("/computeMetadata/"):
             if self.headers["Metadata-Flavor"] != "Google":
@@ -50,6 +53,10 @@ class Metadata(BaseHTTPRequestHandler):
         if event and path.endswith(event):
             return 200, json.dumps({"action": "terminate"} if event == "instance-action" else {"noticeTime": "soon"})
         return 404, ""
+
+    def azure_event(self, kind, machine="vm_1", seconds=None):
+        start = email.utils.formatdate(time.time() + int(seconds), usegmt=True) if seconds else ""
+        return {"EventId": "1", "EventType": kind, "Resources": [machine], "NotBefore": start}
 
     def log_message(self, *_):
         pass
@@ -74,21 +81,23 @@ def service(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("cloud", "event", "certain"),
+    ("cloud", "event", "is_imminent"),
     [
         ("azure", "Preempt", True),
-        ("azure", "Redeploy", True),
+        ("azure", "Redeploy vm_1 100", True),
+        ("azure", "Reboot vm_1 900", False),
+        ("azure", "Reboot vm_1 900,Preempt vm_1 30", True),
         ("azure", "Freeze", None),
         ("azure", "Preempt vm_2", None),
         ("gcp", "preempted", True),
-        ("gcp", "TERMINATE_ON_HOST_MAINTENANCE", True),
+        ("gcp", "TERMINATE_ON_HOST_MAINTENANCE", False),
         ("gcp", "MIGRATE_ON_HOST_MAINTENANCE", None),
         ("aws", "instance-action", True),
         ("aws", "rebalance", False),
         *((cloud, "garbled", None) for cloud in ("azure", "gcp", "aws")),
     ],
 )
-def test_protocol(service, cloud, event, certain):
+def test_protocol(service, cloud, event, is_imminent):
     def await_polls():
         seen = len(service.requests)
         wait_until(lambda: len(service.requests) > seen + 8)
@@ -99,7 +108,8 @@ def test_protocol(service, cloud, event, certain):
         assert poller.notice is None
         service.event_file.write_text(event)
         await_polls()
-        assert (poller.notice and poller.notice.certain) == certain
+        assert (poller.notice and poller.is_imminent) == is_imminent
+        assert poller.count == (is_imminent is not None)
     finally:
         poller.close()
     assert "POST" not in dict(service.requests)
@@ -144,3 +154,20 @@ def test_default_comes_from_the_environment(monkeypatch):
     assert os.environ["LIGHTNING_PREEMPT_NOTICES"] == PreemptCheckpoint("/runs")._settings.notices == "off"
     monkeypatch.delenv("LIGHTNING_PREEMPT_NOTICES")
     assert PreemptCheckpoint("/runs")._settings.notices == "auto"
+
+
+def test_an_hours_notice_becomes_urgent_only_near_its_end(service, monkeypatch):
+    service.event_file.write_text("TERMINATE_ON_HOST_MAINTENANCE")
+    clock = SimpleNamespace(now=0.0)
+    monkeypatch.setattr(notices, "time", SimpleNamespace(monotonic=lambda: clock.now))
+    monitor, levels = PreemptionMonitor("gcp"), []
+    try:
+        wait_until(monitor.level)
+        monitor.note_save()
+        for clock.now in (1, 3400, 3500):
+            seen = len(service.requests)
+            wait_until(lambda seen=seen: len(service.requests) > seen + 4)
+            levels.append(monitor.level())
+    finally:
+        monitor.close()
+    assert levels == [PreemptionLevel.NONE, PreemptionLevel.NONE, PreemptionLevel.SAVE]

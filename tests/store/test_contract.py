@@ -16,6 +16,8 @@ from lightning_preempt import (
 from lightning_preempt._io import plan
 from lightning_preempt._store.store import MissingObjectError, Store
 
+pytestmark = pytest.mark.core
+
 
 @pytest.fixture(params=["folder", "memory", "azure", "gcs", "s3"])
 def place(request, open_place):

@@ -5,6 +5,7 @@ from pathlib import Path
 
 import pytest
 import torch
+from click.testing import CliRunner
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
@@ -15,6 +16,7 @@ from lightning_preempt import (
     list_checkpoints,
     load_checkpoint,
 )
+from lightning_preempt._cli.main import main
 from lightning_preempt._store.manifest import MAX_MANIFEST_BYTES, Manifest, checksum, seal
 
 SHARD = "rank0-shared0.safetensors"
@@ -58,7 +60,6 @@ def test_newer_format_is_refused_by_name():
     "change",
     [
         {"files": {**GOOD["files"], "../../etc/passwd": [1, "0" * 32]}},
-        {"files": {**GOOD["files"], SHARD: [1 << 50, "0" * 32]}},
         {"shared": {"w": ["float32", 4, [1 << 40], [[SHARD, 64, [0], [1 << 40]]]]}},
         {"shared": {"w": ["float32", 4, [1 << 40], []]}},
         {"shared": {"w": ["float32", 4, [6], [[SHARD, 64, [1], [6]]]]}},
@@ -71,12 +72,12 @@ def test_newer_format_is_refused_by_name():
     ],
 )
 def test_absurd_claim_is_refused(change):
-    with pytest.raises(DamagedCheckpointError, match="malformed"):
+    with pytest.raises(IncompatibleCheckpointError, match="malformed"):
         Manifest.decode(sealed({**GOOD, **change}))
 
 
 def test_deep_nesting_is_refused():
-    with pytest.raises(DamagedCheckpointError, match="malformed"):
+    with pytest.raises(IncompatibleCheckpointError, match="malformed"):
         Manifest.decode(seal(b"[" * 1_000_000))
 
 
@@ -85,7 +86,7 @@ def test_oversized_manifest_is_refused_unread(folder):
         file.truncate(MAX_MANIFEST_BYTES + 1)
     tracemalloc.start()
     try:
-        with pytest.raises(DamagedCheckpointError, match="larger than"):
+        with pytest.raises(IncompatibleCheckpointError, match="larger than"):
             load_checkpoint(folder)
         assert tracemalloc.get_traced_memory()[1] < 10 << 20
     finally:
@@ -95,13 +96,44 @@ def test_oversized_manifest_is_refused_unread(folder):
 @pytest.mark.parametrize(
     "tree", [b"[" * 100_000, b'{"eval":"1"}', b'{"tensor":["absent",null]}', b'{"numpy":["|O",[1],"AAAAAAAAAAA="]}']
 )
-def test_malformed_state_with_a_right_checksum_is_damage(tree, folder):
+def test_malformed_state_with_a_right_checksum_is_refused_and_is_no_damage(tree, folder):
     content = json.loads((folder / "manifest.json").read_bytes())["manifest"]
     content["files"]["rank0-state.json"] = [len(tree), checksum(tree)]
     (folder / "rank0-state.json").write_bytes(tree)
     (folder / "manifest.json").write_bytes(sealed(content))
-    with pytest.raises(DamagedCheckpointError, match="malformed"):
+    with pytest.raises(IncompatibleCheckpointError, match="not damaged, but cannot be loaded"):
         load_checkpoint(folder)
+
+
+def test_absurd_size_of_a_file_is_never_allocated(folder):
+    content = json.loads((folder / "manifest.json").read_bytes())["manifest"]
+    content["files"][SHARD][0] = 1 << 50
+    (folder / "manifest.json").write_bytes(sealed(content))
+    with pytest.raises(DamagedCheckpointError, match=f"bytes instead of {1 << 50}"):
+        load_checkpoint(folder)
+    assert f"bytes instead of {1 << 50}" in CliRunner().invoke(main, ["verify", str(folder)]).output
+
+
+def test_save_never_commits_a_manifest_that_a_load_would_refuse(tmp_path, monkeypatch):
+    monkeypatch.setattr("lightning_preempt._store.manifest.MAX_MANIFEST_BYTES", 2000)
+    io = ShardedCheckpointIO()
+    io.save_checkpoint({"few": torch.ones(1)}, tmp_path)
+    io.save_checkpoint({str(index): torch.ones(1) for index in range(100)}, tmp_path)
+    with pytest.raises(IncompatibleCheckpointError, match="a load would refuse it"):
+        io.wait()
+    assert load_checkpoint(tmp_path).keys() == {"few"}
+
+
+def test_tensor_with_more_dimensions_than_a_manifest_takes(tmp_path):
+    io, qubits = ShardedCheckpointIO(), torch.arange(4.0).view(2, 2, *[1] * 38)
+    io.save_checkpoint({"qubits": qubits}, tmp_path)
+    assert io.load_checkpoint(tmp_path)["qubits"].equal(qubits)
+
+
+def test_modes_are_stored_where_an_earlier_release_does_not_look():
+    manifest = Manifest.decode(sealed({**GOOD, "synced": {"a": {"x": [0, []]}}, "modes": {"a": {"x": 0o4755}}}))
+    assert manifest.synced["a"]["x"].mode == 0o755
+    assert json.loads(manifest.encode())["manifest"]["synced"] == {"a": {"x": [0, []]}}
 
 
 ANY_JSON = st.recursive(

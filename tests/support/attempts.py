@@ -18,7 +18,8 @@ def start_attempt(dirpath, **options):
     checkpoint = manager.load_latest()
     step = checkpoint.state["global_step"] if checkpoint else 0
     assert not checkpoint or checkpoint.state["weights"].equal(weights(step))
-    manager.claim({})
+    manager.claim({"step": step, "restoring_seconds": 0.0, "from_summary": {}})
+    manager._tidying.result()
     return manager, step
 
 

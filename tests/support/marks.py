@@ -6,3 +6,4 @@ import pytest
 
 launchers = pytest.mark.skipif(not os.environ.get("LAUNCHERS"), reason="make test-launchers runs it")
 sharded = pytest.mark.skipif(not os.environ.get("SHARDED"), reason="make test-sharded runs it")
+mount = pytest.mark.skipif(not os.environ.get("MOUNT"), reason="make test-mount runs it")

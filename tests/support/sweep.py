@@ -1,7 +1,9 @@
 """Resumes a script from every boundary, and through a chain of kills, and compares with an undisturbed run."""
 
+import os
 import random
 import shutil
+import zlib
 from pathlib import Path
 
 from lightning_preempt import list_checkpoints
@@ -9,6 +11,7 @@ from lightning_preempt._fit import controller
 from tests.support.training import JOB, kill_at, steps
 
 CAVEAT = "may no longer be bit-identical"
+IS_THOROUGH = bool(os.environ.get("EVERY_BOUNDARY"))  # `make test-exact`. The suite takes every third.
 
 
 def save_before_every_validation():
@@ -41,14 +44,17 @@ def assert_no_false_alarm(run):
     assert not any(words in run.output for words in ("differs", "rounding", "not as before", "leaves out")), run.output
 
 
-def assert_exact_everywhere(script, folder, *, caveat=None, stride=1):
+def assert_exact_everywhere(script, folder, *, caveat=None, stride=1 if IS_THOROUGH else 3):
     reference = script.launch().ok()
     whole = script.launch(folder / "whole", keep_last=1000, before=save_before_every_validation).ok()
     assert_continues(whole, reference, 0, script.ranks)
     checkpoints = list_checkpoints(folder / "whole" / JOB)
     reached = sorted({seen[0] for key, seen in reference.events() if key.startswith("batch")} - {0})
     assert {found.step for found in checkpoints} >= set(reached)
-    for number, found in enumerate(checkpoints[::stride]):
+    first = zlib.crc32(repr(reference.events()).encode()) % min(
+        stride, len(checkpoints)
+    )  # Not the same for all scripts.
+    for number, found in enumerate(checkpoints[first::stride]):
         dirpath = folder / str(number)
         shutil.copytree(found.url, dirpath / JOB / "_checkpoints" / Path(found.url).name)
         shutil.copytree(folder / "whole" / JOB / "_fingerprints", dirpath / JOB / "_fingerprints")
@@ -64,7 +70,7 @@ def assert_exact_everywhere(script, folder, *, caveat=None, stride=1):
 
 def assert_exact_through_kills(script, dirpath, reference, reached):
     start = 0
-    for step in sorted(random.Random(len(reached)).sample(reached[1:], min(4, len(reached) - 1))):
+    for step in sorted(random.Random(len(reached)).sample(reached[1:], min(4 if IS_THOROUGH else 2, len(reached) - 1))):
         run = script.launch(dirpath, kill_at(step)).killed()
         assert run["start"] == start
         assert_no_false_alarm(run)

@@ -15,6 +15,7 @@ from torch.utils.data._utils.worker import WorkerInfo
 from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lightning_preempt._patches import Patches
+from lightning_preempt._platforms import signals
 from lightning_preempt._state.attributes.kinds import WORKER_BOUNDS
 from lightning_preempt._state.attributes.state import ObjectState, Search
 from lightning_preempt._state.generators import GeneratorStates
@@ -41,11 +42,13 @@ class WorkerHooks:
         self._init, self._collate, self._saved = loader.worker_init_fn, loader.collate_fn, saved
         self._name, self._own_state = name, own_state
         self._exclude, self._ignored = search.exclude, search.baseline.ignored
+        self._signals = _preemption_signals()
 
     def start(self, worker: int) -> None:
         # A preemption often signals the whole process group, and the step in progress may need more batches.
-        signal.signal(signal.SIGTERM, lambda *_: None)
-        _mask_sigterm(blocked=False)
+        for number in self._signals:
+            signal.signal(number, lambda *_: None)
+        _mask(self._signals, blocked=False)
         if self._init:
             self._init(worker)
         found = {"dataset": _worker_info().dataset, "collate_fn": self._collate}
@@ -74,11 +77,11 @@ class WorkerHooks:
 @contextmanager
 def starting_workers() -> Iterator[None]:
     """Workers inherit the mask, which shields them until `WorkerHooks.start` has run."""
-    _mask_sigterm(blocked=True)
+    _mask(numbers := _preemption_signals(), blocked=True)
     try:
         yield
     finally:
-        _mask_sigterm(blocked=False)
+        _mask(numbers, blocked=False)
 
 
 def keep_stoppable(iterator: _MultiProcessingDataLoaderIter) -> None:
@@ -92,9 +95,13 @@ def _kill(pid: int) -> None:
         os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
 
-def _mask_sigterm(*, blocked: bool) -> None:
+def _preemption_signals() -> set[int]:
+    return {signal.SIGTERM, *signals.taken()}
+
+
+def _mask(numbers: set[int], *, blocked: bool) -> None:
     if hasattr(signal, "pthread_sigmask"):
-        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, {signal.SIGTERM})
+        signal.pthread_sigmask(signal.SIG_BLOCK if blocked else signal.SIG_UNBLOCK, numbers)
 
 
 def _worker_info() -> WorkerInfo:
