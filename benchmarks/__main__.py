@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tests.support.guard.sitecustomize  # noqa: F401  (before any cloud client)
 
-from benchmarks import charts, fits, tools, transfers  # isort: skip
+from benchmarks import charts, fits, preemption, saves, tools, transfers  # isort: skip
 
 RESULTS = Path(__file__).with_name("results.json")
 BENCHMARKS = {
@@ -26,9 +26,16 @@ BENCHMARKS = {
     "ranks": fits.traffic_of_ranks,
     "fine-tuning": fits.fine_tuning,
     "large-dataset": fits.large_dataset,
+    "save-in-fit": saves.on_disk,
+    "save-in-fit-large": saves.large_on_disk,
+    "save-in-fit-cpu": saves.cpu_bound,
+    "save-in-fit-azurite": saves.on_azurite,
+    "stall-of-ranks": saves.stall_of_ranks,
+    "idle-step": saves.idle_step,
+    "resume-of-ranks": fits.resume_of_ranks,
+    "whole-job": preemption.whole_job,
     "step": partial(fits.step_overhead, ranks=1, pause=0),
-    "agreement": partial(fits.step_overhead, ranks=2, pause=0.05),
-    "cadence": fits.default_cadence,
+    "agreement": partial(fits.step_overhead, ranks=2, pause=0),
     **{f"memory-{name}": partial(fits.sharded_memory, name) for name in ("fsdp2", "fsdp", "zero2", "zero3")},
     "loss-curve": charts.loss_curve,
 }

@@ -16,6 +16,7 @@ from torch.distributed.fsdp import fully_shard
 from benchmarks.tools import MIB, bucket, in_own_process, peak_memory, timed
 from lightning_preempt import PreemptCheckpoint
 from lightning_preempt._fit.controller import SaveController
+from lightning_preempt._io.reader import _RankLoad
 from lightning_preempt._lightning.restore import Restore
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._store.backends import Folder
@@ -92,7 +93,7 @@ def step_overhead(ranks, pause):
         for number in range(10):
             clock, protected = Clock(), bool(number % 2)
             ours = [PreemptCheckpoint(root, job_id=number, every_n_train_steps=10**9)] * protected
-            fit(Stack(1, 4, pause=pause), clock, *ours, ranks=ranks, max_steps=60 if pause else 2000)
+            fit(Stack(1, 4, pause=pause), clock, *ours, ranks=ranks, max_steps=300)
             medians[protected].append(statistics.median(clock.steps()))
         added = statistics.median(ours - plain for plain, ours in zip(*medians.values(), strict=True))
         note("result", {"step ms": 1000 * statistics.median(medians[False]), "added ms": 1000 * added})
@@ -100,37 +101,6 @@ def step_overhead(ranks, pause):
     with tempfile.TemporaryDirectory() as root:
         torch.set_num_threads(1)
         return Launch(main, ranks).wait(600).ok()["result"]
-
-
-def default_cadence():
-    """Over a fit, noise exceeds 1%. So this measures what one save costs, and sets that against the interval chosen.
-
-    The cost is all the time by which the steps from the save to its commit exceed the median step.
-    """
-    clock, intervals, costs = Clock(), [], []
-
-    class Watch(L.Callback):
-        began = None
-
-        def on_train_batch_end(self, trainer, *_):
-            manager, policy = callback._fit.controller.manager, callback._fit.controller.policy
-            if policy._saves > len(costs):
-                self.began = self.began or len(clock.ends) - 2
-                if not manager.is_saving:
-                    costs.append((self.began, len(clock.ends) - 1))
-                    self.began = None
-            elif len(costs) > len(intervals):
-                intervals.append(policy._interval)
-                policy._interval = 15  # To have the next sample sooner.
-                trainer.should_stop = len(intervals) == 9
-
-    with tempfile.TemporaryDirectory() as root:
-        callback = PreemptCheckpoint(root)
-        fit(Stack(10, 2048, rows=256), clock, Watch(), callback, max_steps=10**6)
-    steps = clock.steps()
-    seconds = [sum(steps[first:last]) - (last - first) * statistics.median(steps) for first, last in costs]
-    cost, interval = statistics.median(seconds), statistics.median(intervals)
-    return {"cost of each save": seconds, "intervals chosen": intervals, "percent slower": 100 * cost / interval}
 
 
 def traffic_of_ranks(ranks=4):
@@ -150,11 +120,51 @@ def traffic_of_ranks(ranks=4):
     }
 
 
+def resume_of_ranks():
+    """A load on 2 ranks behind the link: in all, until the last read, and within the exchanges."""
+
+    def main():
+        spans = {"load_latest": [], "fetch": [], "pass_on": []}
+
+        def watch(owner, name):
+            def watched(*arguments):
+                began, result = time.perf_counter(), original(*arguments)
+                spans[name].append((began, time.perf_counter()))
+                return result
+
+            original = getattr(owner, name)
+            setattr(owner, name, watched)
+
+        for owner, name in [(CheckpointManager, "load_latest"), (_RankLoad, "fetch"), (_RankLoad, "pass_on")]:
+            watch(owner, name)
+        fit(Stack(24, 2048), PreemptCheckpoint(root, job_id=1), ranks=2, max_steps=1)
+        (began, ended), last_read = spans["load_latest"][0], max((end for _, end in spans["fetch"]), default=0)
+        figures = {
+            "load s": ended - began,
+            "until the last read s": last_read - began,
+            "passing on s": sum(end - start for start, end in spans["pass_on"]),
+            "of that, before the last read s": sum(
+                max(0, min(end, last_read) - start) for start, end in spans["pass_on"]
+            ),
+        }
+        note("result", figures)
+
+    with bucket("s3") as root:
+        Launch(main, 2).wait(600).ok()
+        return Launch(main, 2).wait(600).ok()["result"]
+
+
 def fine_tuning():
-    puts = count_bytes(Bucket, "put", total)
+    """Three attempts, of 3, 2 and 1 saves."""
+
+    def attempt(steps):
+        puts = count_bytes(Bucket, "put", total)
+        fit(Stack(58, 1024, frozen=57), PreemptCheckpoint(root, job_id=1, every_n_train_steps=1), max_steps=steps)
+        return puts
+
     with bucket("s3", bytes_per_second=None) as root:
-        fit(Stack(58, 1024, frozen=57), PreemptCheckpoint(root, job_id=1, every_n_train_steps=1), max_steps=5)
-    uploaded = [sum(size for path, size in puts if f"-step{step}/" in path) for step in range(1, 6)]
+        puts = [put for steps in (3, 5, 6) for put in in_own_process(attempt, steps)]
+    uploaded = [sum(size for path, size in puts if f"-step{step}/" in path) for step in range(1, 7)]
     return {"percent of the state uploaded by each save": [100 * size / uploaded[0] for size in uploaded]}
 
 

@@ -33,3 +33,7 @@ class SupersededError(PreemptError):
 
 class RankLostError(PreemptError):
     """A rank that this one was waiting for has died or left."""
+
+
+class StateChangedError(PreemptError):
+    """The script changed a tensor before the background had copied it, so that save is dropped."""

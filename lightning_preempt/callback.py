@@ -115,6 +115,14 @@ class PreemptCheckpoint(Callback):
         """The job's folder, as `list_checkpoints` and `load_checkpoint` take it."""
         return self._settings.job_url
 
+    def request_save(self) -> None:
+        """Saves before the next step, or with several ranks at most two steps later. Returns at once.
+
+        Any hook or thread of any one rank may call this. Outside a `fit` it does nothing.
+        """
+        if fit := self._fit:
+            fit.save_request.is_open = True
+
     def setup(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
         """Opens the job, and checks that its store works."""
         self._close(None)  # Lightning skips our `on_exception` if an earlier callback's raises.
@@ -149,6 +157,11 @@ class PreemptCheckpoint(Callback):
         """Only now is it known whether this batch ends the epoch."""
         if self._fit and self._fit.controller:
             self._fit.controller.note_batch()
+
+    def on_before_optimizer_step(self, *args: object, **kwargs: object) -> None:
+        """A save copies most of the state during the forward and backward pass. Here the step waits for the rest."""
+        if self._fit and self._fit.controller:
+            self._fit.controller.fence()
 
     def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
         """A preemption does not wait for a long validation to end."""

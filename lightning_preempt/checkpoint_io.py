@@ -20,8 +20,7 @@ from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Checkpoint, LoadOptions, LoadTarget
 from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
-from lightning_preempt._io.shards import RankShards, copy_shards
-from lightning_preempt._io.staging import StagingBuffer
+from lightning_preempt._io.shards import RankShards, ShardCopier
 from lightning_preempt._io.writer import BeforeCommit, Writer
 from lightning_preempt._lightning.last_checkpoint import patch_last_lookup
 from lightning_preempt._log import log
@@ -119,7 +118,7 @@ class ShardedCheckpointIO(CheckpointIO):
     def teardown(self) -> None:
         """Waits as `wait` does, and frees the memory that holds the copy."""
         self.wait()
-        self._buffer.release()
+        self._copier.release()
 
     # The pipeline. The methods above use it for one process, and `CheckpointManager` for all ranks of a job.
 
@@ -130,9 +129,9 @@ class ShardedCheckpointIO(CheckpointIO):
         checkpoint_io._reset(ranks)
         return checkpoint_io
 
-    def _copy(self, state: object, parameters: Iterable[torch.Tensor] = ()) -> RankShards:
+    def _copy(self, state: object, parameters: Iterable[torch.Tensor] = (), *, defer: bool = False) -> RankShards:
         """The only part of a save that training waits for. No `_upload` may be running."""
-        return copy_shards(flatten(state, OPTIONAL_KEYS), self._ranks, self._buffer, parameters)
+        return self._copier.copy(flatten(state, OPTIONAL_KEYS), parameters, defer=defer)
 
     def _upload(
         self, shards: RankShards, folder: Store, summary: Summary, save: PendingSave, before_commit: BeforeCommit
@@ -152,21 +151,25 @@ class ShardedCheckpointIO(CheckpointIO):
         fit: int,
         max_rollback_steps: int | None,
     ) -> fallback.SearchResult:
-        return fallback.load_newest_valid(
+        found = fallback.load_newest_valid(
             job, LoadOptions(weights_only, self._ranks, target), fit, max_rollback_steps, history
         )
+        if found.checkpoint and found.name:
+            before = next(map(job.folder, filter(found.name.replaces, found.history.committed)), None)
+            self._writer.continue_from(found.checkpoint.folder, found.checkpoint.manifest, before)
+        return found
 
     # The plugin's own bookkeeping.
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), **dict.fromkeys(("_last_lookup", "_buffer", "_writer", "_pending"))}
+        return {**vars(self), **dict.fromkeys(("_last_lookup", "_copier", "_writer", "_pending"))}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _last_lookup=patch_last_lookup())
         self._reset(Ranks())
 
     def _reset(self, ranks: Ranks) -> None:
-        self._ranks, self._buffer, self._writer, self._process = ranks, StagingBuffer(), Writer(ranks), os.getpid()
+        self._ranks, self._copier, self._writer, self._process = ranks, ShardCopier(ranks), Writer(ranks), os.getpid()
         self._pending = None
 
     def _own_pending(self) -> PendingSave | None:

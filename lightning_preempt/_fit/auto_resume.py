@@ -86,7 +86,7 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
     training.note_start()
     fit.cleanup.callback(manager.close, UPLOAD_GRACE_SECONDS)
     notice = (settings.grace_seconds, "grace_period") if settings.grace_seconds else shortest_notice(fit.cloud)
-    policy = SavePolicy(settings, trainer.global_step, summary.get("trained_seconds", 0.0), notice)
+    policy = SavePolicy(settings, trainer.global_step, summary.get("trained_seconds", 0.0), notice, fit.save_request)
     check = ResumeCheck(fit.recorder, {**choices, **code_and_workers(trainer)}, manager.job, manager.attempt, ranks)
     fit.controller = SaveController(
         loop.state, identity.record, manager, policy, ranks, fit.monitor, fit.shutdown, check

@@ -15,6 +15,7 @@ from lightning_preempt._io.flatten import gc_paused
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning import metrics
+from lightning_preempt._lightning.side_effects import has_save_hooks
 from lightning_preempt._lightning.snapshot import Boundary, TrainerState
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import SavePolicy
@@ -50,7 +51,7 @@ class SaveController:
         self._unfollowed: list[CheckpointName] = []  # Saves since the last batch.
         self._places, self._saved_place = Places(self._first_batch), 0
         self._step_seconds = math.inf  # Of all the batches since the last chance to meet.
-        self._has_recorded_end = self._is_stopping = self._owes_meeting = False
+        self._has_recorded_end = self._is_stopping = self._owes_meeting = self._is_copying = False
         self._watcher: ValidationWatcher | None = None
         self._validation_began: float | None = None
         self._validation_seconds = _UNKNOWN_SECONDS
@@ -82,6 +83,13 @@ class SaveController:
         trainer = self._trainer
         if trainer.accumulate_grad_batches > 1 and trainer.is_last_batch:
             self._ranks.skip_to(self._places.end_of_window)
+
+    def fence(self) -> None:
+        """The optimizer is about to change what the last save may still be copying."""
+        if self._is_copying:
+            self._is_copying, began = False, time.monotonic()
+            self.manager.fence()
+            self.policy.note_fence(time.monotonic() - began)
 
     def stop_if_saved(self) -> None:
         """Exits in good order, if the watcher has saved for a preemption."""
@@ -125,7 +133,8 @@ class SaveController:
         if agreed.must_stop:
             self._save_and_stop(Boundary.BATCH, agreed)
         if agreed.is_news and self._can_save(agreed):
-            self._save(Boundary.BATCH)()
+            self.policy.request.is_open = False  # A request from here on is for a later state.
+            self._save(Boundary.BATCH, is_routine=not agreed.level)()
 
     def _within_window(self) -> None:
         can_save = self._state.strategy.saves_within_accumulation
@@ -171,7 +180,7 @@ class SaveController:
         self.record_end("finished")
 
     @gc_paused()
-    def _save(self, boundary: Boundary) -> Callable[[], None]:
+    def _save(self, boundary: Boundary, *, is_routine: bool = False) -> Callable[[], None]:
         """Captures and copies the state. Calling the result starts the upload."""
         trainer, began, place = self._trainer, time.monotonic(), self._places.current
         state = self._state.capture(boundary, self._ranks)
@@ -183,12 +192,15 @@ class SaveController:
             "trained_seconds": self.policy.trained_seconds,
             "attempt": self.policy.totals(saves_to_come=1),
         }
-        pending = self.manager.save(state, summary, self._state.strategy.parameters().values())
+        self._is_copying = is_routine and not has_save_hooks(self._state.script)
+        pending = self.manager.save(state, summary, self._state.strategy.parameters().values(), defer=self._is_copying)
         stall_seconds = time.monotonic() - began
 
         def start_upload() -> None:
             if self._is_stopping:
                 pending.hurry()
+            elif self._monitor.level():
+                pending.speed_up()
             pending.start()
             self._saved_place = place
             self._unfollowed.append(self.manager.name)
@@ -259,7 +271,8 @@ class SaveController:
             level=self._monitor.level(),
             is_overdue=self._is_overdue(),
             is_step_due=self.policy.is_step_due(self._trainer.global_step),
-            is_time_due=is_first and self.policy.is_time_due(has_failed=status.failure is not None),
+            is_time_due=is_first
+            and (status.was_dropped or self.policy.is_time_due(has_failed=status.failure is not None)),
             is_saving=status.is_saving,
             is_store_failing=status.is_store_failing,
             is_far_from_durable=status.is_saving and (status.is_store_failing or not status.is_half_stored),

@@ -18,6 +18,7 @@ from lightning_preempt._lightning.steps import StepRecorder
 from lightning_preempt._lightning.strategies import adapter_for
 from lightning_preempt._log import log
 from lightning_preempt._manager.manager import CheckpointManager
+from lightning_preempt._manager.policy import SaveRequest
 from lightning_preempt._patches import Patches
 from lightning_preempt._platforms import notices
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
@@ -44,7 +45,7 @@ class ProtectedFit:
         strategy = adapter_for(trainer)
         check_lightning(trainer)
         strategy.check_settings()
-        self.trainer, self.settings = trainer, settings
+        self.trainer, self.settings, self.save_request = trainer, settings, SaveRequest()
         with ExitStack() as cleanup:
             timeout, device = launchers.collective_timeout(trainer), trainer.strategy.root_device
             self.ranks = Ranks.join(timeout, device) if trainer.world_size > 1 else Ranks()

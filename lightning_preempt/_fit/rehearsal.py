@@ -152,7 +152,7 @@ class Witness(Callback):
                 log.removeHandler(self._warnings)  # That the job exits is no news.
                 signal.raise_signal(signal.SIGTERM)
             else:
-                controller.policy.request_save()
+                controller.policy.request.is_open = True
 
     def _is_done(self) -> bool:
         plan, interrupted_at = self._plan, self._steps_at_interruption

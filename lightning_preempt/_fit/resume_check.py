@@ -2,6 +2,7 @@
 
 import signal
 import threading
+import time
 from collections.abc import Callable, Iterator
 from concurrent.futures import Future, wait
 from contextlib import contextmanager, suppress
@@ -96,7 +97,11 @@ class ResumeCheck:
             self._in_background(lambda: self._job.record_check(self._attempt, *(stored or result)))
 
     def _in_background(self, write: Callable[[], None]) -> None:
-        self._writes = [*(each for each in self._writes if not each.done()), in_background(write)]
+        def after_a_pause() -> None:
+            time.sleep(0.001)  # Or the training thread, which starts this one, would wait for the GIL.
+            write()
+
+        self._writes = [*(each for each in self._writes if not each.done()), in_background(after_a_pause)]
 
 
 class _OutOfTime(BaseException):

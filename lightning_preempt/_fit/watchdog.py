@@ -19,7 +19,7 @@ _GIVING_UP = "giving up"
 
 
 class Watchdog:
-    """A thread for one fit. It also tells each rank of the others' signals."""
+    """A thread for one fit. It also passes signals on between the ranks, and speeds up the save under way."""
 
     def __init__(
         self,
@@ -44,6 +44,8 @@ class Watchdog:
         while not self._stopped.wait(_POLL_SECONDS):
             self._monitor.signals.poll()
             polls += 1
+            if self._monitor.level() and (controller := self._controller()) and (save := controller.manager.pending):
+                save.speed_up()
             if self._monitor.level() < PreemptionLevel.REQUEUE and polls % _POLLS_PER_LISTENING:
                 continue
             reason = self._talk_to_ranks()

@@ -39,8 +39,8 @@ class Channel:
     def maximum(self, values: Sequence[int]) -> list[int]:
         return self.combine(list(values), lambda rows: [max(column) for column in zip(*rows, strict=True)])
 
-    def broadcast(self, data: NDArray[np.uint8], sender: int) -> None:
-        """Fills `data` with the sender's."""
+    def exchange(self, table: NDArray[np.uint8]) -> None:
+        """Each rank has filled its own row, and gets all the others."""
 
     def close(self) -> None:
         pass
@@ -71,13 +71,14 @@ class StoreChannel(Channel):
         self._store.add("taken", 1)
         return result
 
-    def broadcast(self, data: NDArray[np.uint8], sender: int) -> None:
+    def exchange(self, table: NDArray[np.uint8]) -> None:
         """Too large for the store, so over the training's own group. That is idle while a checkpoint loads."""
-        host = torch.from_numpy(data)
-        staged = host.to(self._device) if self._rank == sender else torch.empty_like(host, device=self._device)
-        dist.broadcast(staged, sender)
-        if self._rank != sender:
-            host.copy_(staged)
+        host = torch.from_numpy(table)
+        staged = host if self._device.type == "cpu" else torch.empty_like(host, device=self._device)
+        staged[self._rank] = host[self._rank]
+        for sending in [dist.broadcast(row, rank, async_op=True) for rank, row in enumerate(staged)]:
+            sending.wait()
+        host.copy_(staged)
 
     def close(self) -> None:
         """The store may live in rank 0's process, which must not exit before the others have its last answer."""

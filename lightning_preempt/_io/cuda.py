@@ -1,7 +1,7 @@
 """What a copy from a CUDA device needs to run at the speed of the bus."""
 
 import os
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 
 import numpy as np
@@ -39,3 +39,29 @@ def on_side_streams(devices: Iterable[torch.device]) -> Iterator[None]:
             stack.callback(stream.synchronize)
             stack.enter_context(torch.cuda.stream(stream))
         yield
+
+
+class QueuedCopies:
+    """Copies to the host that run on side streams while the training's own kernels go on."""
+
+    def __init__(self, copies: Sequence[tuple[torch.Tensor, torch.Tensor]]) -> None:
+        self._events: dict[torch.device, torch.cuda.Event] = {}
+        for device in {source.device for _, source in copies}:
+            stream = torch.cuda.Stream(device)
+            stream.wait_stream(torch.cuda.current_stream(device))
+            with torch.cuda.stream(stream):
+                for target, source in copies:
+                    if source.device == device:
+                        target.copy_(source, non_blocking=True)
+                        source.record_stream(stream)
+            self._events[device] = torch.cuda.Event(blocking=True)
+            self._events[device].record(stream)
+
+    def hold_back_training(self) -> None:
+        """Kernels that are queued from now on wait for the copies. The host does not."""
+        for device, event in self._events.items():
+            torch.cuda.current_stream(device).wait_event(event)
+
+    def wait(self) -> None:
+        for event in self._events.values():
+            event.synchronize()

@@ -1,30 +1,55 @@
-"""Short digests that tell which tensors the ranks have in common.
+"""Short digests of tensors. They tell which the ranks have in common, and whether a late copy is of the right step.
 
 DDP keeps equal only what its reducer manages, and only while every optimizer is deterministic. Buffers, layers
 unfrozen after the start, ignored parameters and callbacks' state may all differ. So equality is measured, not assumed.
 """
 
-from collections.abc import Mapping
+import ctypes
+from collections.abc import Collection, Mapping, Sequence
 
 import torch
 import xxhash
 
 from lightning_preempt._io.plan import SHARD_BYTES
-from lightning_preempt._io.staging import as_integers
+from lightning_preempt._store.threads import in_parallel
 
 _COLUMNS = 1021  # A prime, so that the table lines up with no tensor's own rows.
+_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
-def fingerprints(tensors: Mapping[str, torch.Tensor]) -> dict[str, int]:
-    """Covers the name, dtype, shape and contents."""
+def fingerprints(tensors: Mapping[str, torch.Tensor], *, unread: Collection[str] = ()) -> dict[str, int]:
+    """Covers the name, dtype, shape and, but for the `unread`, the contents."""
+    read = {name: tensor for name, tensor in tensors.items() if name not in unread}
+    contents = dict(zip(read, digests(list(read.values())), strict=True))
+    return {
+        name: xxhash.xxh3_64_intdigest(f"{name} {tensor.dtype} {tensor.shape} {contents.get(name)}".encode())
+        for name, tensor in tensors.items()
+    }
+
+
+def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
+    """Each is taken on its own device, and on the CPU with as many threads as torch has."""
     # Everything is queued on the device before the first transfer waits for it.
-    contents = {name: _bytes(t) if t.is_cpu else marginal_sums(t) for name, t in tensors.items()}
-    result = {}
-    for name, tensor in tensors.items():
-        digest = xxhash.xxh3_64(f"{name} {tensor.dtype} {tensor.shape}".encode())
-        digest.update(contents[name].cpu().numpy().data)
-        result[name] = digest.intdigest()
-    return result
+    contents = [tensor if tensor.is_cpu else marginal_sums(tensor) for tensor in tensors]
+    is_large = sum(each.nbytes for each in contents) > max(SHARD_BYTES, len(contents) << 16)
+    if is_large and (threads := torch.get_num_threads()) > 1:
+        return in_parallel(digest_on_host, contents, threads)
+    return list(map(digest_on_host, contents))
+
+
+def digest_on_host(tensor: torch.Tensor) -> int:
+    dense = tensor if tensor.is_cpu and tensor.is_contiguous() else _bytes(tensor).cpu()
+    return xxhash.xxh3_64(memory_of(dense)).intdigest()
+
+
+def memory_of(tensor: torch.Tensor) -> memoryview:
+    """Valid while this contiguous tensor lives. `Tensor.numpy` would forbid the script ever to resize it."""
+    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) if tensor.nbytes else b"")
+
+
+def as_integers(tensor: torch.Tensor) -> torch.Tensor:
+    """The same memory under a dtype that every device can copy, bit for bit."""
+    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
 
 
 def marginal_sums(tensor: torch.Tensor) -> torch.Tensor:

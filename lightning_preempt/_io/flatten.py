@@ -64,7 +64,7 @@ class FlatState:
 
 
 def flatten(state: object, optional: Collection[str] = ()) -> FlatState:
-    """The tensors are views of the live state, not copies.
+    """The tensors are those of the live state, not copies.
 
     Below the top-level keys in `optional`, an object that cannot be saved or safely loaded is no obstacle: it
     comes back as a placeholder.
@@ -136,15 +136,17 @@ class _Flattener:
             return value  # type: ignore[no-any-return]
         if kind is float:
             return value if math.isfinite(value) else {"float": repr(value)}
+        if kind is torch.Tensor and _is_ordinary(value):
+            return self._dense(value, path)
         if len(path) > _MAX_DEPTH:
             raise ConfigurationError(f"{place(path[:6])} contains itself, or is nested too deep. Save a flat copy.")
         if kind is list:
             return self._each(value, path)
         if kind in (torch.Tensor, torch.nn.Parameter):
             part = fragments.part_of(value)
-            node = self._part(value, part, path, id(value)) if part else self._tensor(value, path)
+            node = self._part(value, part, path, (id(value), part)) if part else self._tensor(value, path)
         elif dtensors.is_distributed(value):
-            node = self._part(dtensors.local(value), dtensors.part_of(value), path, path)
+            node = self._part(dtensors.local(value), dtensors.part_of(value), path, (path,))
         else:
             node = self._container(value, path) or self._array(value, path) or self._plain_value(value, path)
         return node or self._pickled(value, path)
@@ -216,9 +218,10 @@ class _Flattener:
             return None
         layout = torch_name(tensor.layout)
         if layout == "strided":
-            node = self._dense(tensor.detach(), path)
+            node = self._dense(tensor.detach().resolve_conj().resolve_neg(), path)
         elif layout in SPARSE_PARTS:
-            parts = [self._dense(getattr(tensor.detach(), part)(), (*path, part)) for part in SPARSE_PARTS[layout]]
+            dense = {part: getattr(tensor.detach(), part)() for part in SPARSE_PARTS[layout]}
+            parts = [self._dense(each.resolve_conj().resolve_neg(), (*path, part)) for part, each in dense.items()]
             node = {"sparse": [layout, list(tensor.shape), parts, tensor.is_sparse and tensor.is_coalesced()]}
         else:
             return None
@@ -233,10 +236,11 @@ class _Flattener:
         return {"distributed": name}
 
     def _dense(self, tensor: torch.Tensor, path: Path) -> Json:
-        tensor = tensor.resolve_conj().resolve_neg()
         # Tied weights are separate objects that view the same memory. Empty tensors all have address 0.
-        view = (tensor.device, tensor.data_ptr() or id(tensor), tensor.dtype, tensor.shape, tensor.stride())
-        return {"tensor": [self._name(tensor, path, view), _memory_order(tensor)]}
+        identity: object = tensor.data_ptr() or (id(tensor),)
+        if identity in self._names and _view(self.flat.tensors[self._names[identity]]) != _view(tensor):
+            identity = identity, _view(tensor)
+        return {"tensor": [self._name(tensor, path, identity), _memory_order(tensor)]}
 
     def _name(self, tensor: torch.Tensor, path: Path, identity: object) -> str:
         if identity not in self._names:
@@ -304,6 +308,19 @@ class _Pickler(pickle.Pickler):
 
 
 _PICKLE: Any = SimpleNamespace(**{**vars(pickle), "Pickler": _Pickler})
+
+
+def _is_ordinary(tensor: torch.Tensor) -> bool:
+    """Nearly all are, and there may be a hundred thousand."""
+    return (
+        tensor.layout is torch.strided
+        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.__dict__)
+        and not (tensor.is_conj() or tensor.is_neg() or tensor.ndim > MAX_DIMENSIONS)
+    )
+
+
+def _view(tensor: torch.Tensor) -> tuple[object, ...]:
+    return tensor.device, tensor.dtype, tensor.shape, tensor.stride()
 
 
 def _is_ours(value: object) -> bool:

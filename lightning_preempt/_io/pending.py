@@ -4,9 +4,12 @@ import os
 import threading
 import time
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from concurrent.futures import thread  # noqa: F401  (It must register its exit hook before ours.)
+from contextlib import contextmanager
 from typing import NamedTuple
+
+PACE_SECONDS = 0.05
 
 
 class SaveStatus(NamedTuple):
@@ -19,6 +22,7 @@ class SaveStatus(NamedTuple):
     stored_share: float = 0.0  # Of this rank's bytes.
     has_retried: bool = False  # A request has failed, and since the commit if there is one.
     is_cancelled: bool = False
+    is_awaited: bool = False  # Then it no longer yields to training.
     is_urgent: bool = False  # The process is about to exit.
 
     @property
@@ -32,7 +36,8 @@ class PendingSave:
     def __init__(self, upload: Callable[["PendingSave"], None]) -> None:
         self._upload: Callable[[PendingSave], None] | None = upload
         self._status = SaveStatus()
-        self._changed = threading.Condition()
+        self._changed, self._next_in_line = threading.Condition(), threading.Lock()
+        self._files_under_way, self._last_file_at = 0, 0.0
 
     def status(self) -> SaveStatus:
         return self._status
@@ -48,6 +53,8 @@ class PendingSave:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Tells whether the save is no longer running. One that was never started is not."""
+        if seconds != 0:
+            self.speed_up()
         with self._changed:
             return self._changed.wait_for(lambda: not self._status.is_running, seconds)
 
@@ -55,8 +62,30 @@ class PendingSave:
         """No further file is uploaded, and the process does not wait at its exit. Requests under way still end."""
         self._update(lambda status: status._replace(is_cancelled=True))
 
+    def speed_up(self) -> None:
+        self._update(lambda status: status._replace(is_awaited=True))
+
     def hurry(self) -> None:
-        self._update(lambda status: status._replace(is_urgent=True))
+        self._update(lambda status: status._replace(is_awaited=True, is_urgent=True))
+
+    @contextmanager
+    def turn(self) -> Iterator[None]:
+        """For each file. A routine save takes one at a time, and another beside it only while the store is slow.
+
+        So it keeps about one core busy. It keeps its priority too, and ends even if training wants every core.
+        """
+        with self._next_in_line, self._changed:
+            self._changed.wait_for(
+                lambda: not self._files_under_way or self._status.is_awaited or self._status.is_cancelled,
+                self._last_file_at + PACE_SECONDS - time.monotonic(),
+            )
+            self._files_under_way, self._last_file_at = self._files_under_way + 1, time.monotonic()
+        try:
+            yield
+        finally:
+            with self._changed:
+                self._files_under_way -= 1
+                self._changed.notify_all()
 
     def note_stored(self, share: float) -> None:
         self._update(lambda status: status._replace(stored_share=status.stored_share + share))

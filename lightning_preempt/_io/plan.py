@@ -3,6 +3,7 @@
 import heapq
 import math
 from collections.abc import Iterator, Mapping, Sequence
+from operator import attrgetter
 from typing import NamedTuple
 
 import torch
@@ -21,10 +22,7 @@ class PlannedPiece(NamedTuple):
     offset: Shape
     shape: Shape
     itemsize: int
-
-    @property
-    def size(self) -> int:
-        return math.prod(self.shape) * self.itemsize
+    size: int
 
 
 def region(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
@@ -33,17 +31,24 @@ def region(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
 
 def plan_shards(tensors: Mapping[str, torch.Tensor], rank: int = 0, ranks: int = 1) -> list[list[PlannedPiece]]:
     """The shards that `rank` writes, when `ranks` of them hold these same tensors."""
-    limit = SHARD_BYTES
+    pieces = cut(tensors, ranks)
+    return _pack(_assign(pieces, rank, ranks) if ranks > 1 else pieces)
+
+
+def cut(tensors: Mapping[str, torch.Tensor], ranks: int) -> list[PlannedPiece]:
+    """The pieces of all ranks."""
+    limit, pieces = SHARD_BYTES, []
     if ranks > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
         limit = min(limit, max(_MIN_PIECE_BYTES, total // (ranks * _PIECES_PER_RANK)))
-    pieces = [
-        PlannedPiece(name, offset, shape, tensor.itemsize)
-        for name, tensor in tensors.items()
-        if tensor.numel()
-        for offset, shape in _boxes(tuple(tensor.shape), max(1, limit // tensor.itemsize))
-    ]
-    return _pack(_assign(pieces, rank, ranks) if ranks > 1 else pieces)
+    for name, tensor in tensors.items():
+        size, shape, itemsize = tensor.nbytes, tuple(tensor.shape), tensor.itemsize
+        if size > limit:
+            boxes = _boxes(shape, max(1, limit // itemsize))
+            pieces += [PlannedPiece(name, offset, box, itemsize, math.prod(box) * itemsize) for offset, box in boxes]
+        elif size:
+            pieces.append(PlannedPiece(name, (0,) * len(shape), shape, itemsize, size))
+    return pieces
 
 
 def _boxes(shape: Shape, max_items: int) -> Iterator[tuple[Shape, Shape]]:
@@ -83,4 +88,4 @@ def _pack(pieces: Sequence[PlannedPiece]) -> list[list[PlannedPiece]]:
         shards[-1].append(piece)
         room -= piece.size
     # Safetensors allows no padding, so the widest items go first and everything stays aligned.
-    return [sorted(shard, key=lambda piece: -piece.itemsize) for shard in shards]
+    return [sorted(shard, key=attrgetter("itemsize"), reverse=True) for shard in shards]

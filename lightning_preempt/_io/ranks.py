@@ -68,9 +68,9 @@ class Ranks:
     def maximum(self, values: Sequence[int]) -> list[int]:
         return self._channel.maximum(values)
 
-    def broadcast(self, data: NDArray[np.uint8], sender: int) -> None:
-        """Fills `data` with the sender's."""
-        self._channel.broadcast(data, sender)
+    def exchange(self, table: NDArray[np.uint8]) -> None:
+        """Each rank has filled its own row, and gets all the others."""
+        self._channel.exchange(table)
 
     def meet(self, place: int, *, has_news: bool) -> bool:
         """For each boundary. True on all at this place or a later one, once any has news. Until then, no rank waits."""

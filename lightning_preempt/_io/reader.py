@@ -2,11 +2,10 @@
 
 import json
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from concurrent.futures import FIRST_COMPLETED, Future, wait
+from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
-
-import numpy as np
 
 from lightning_preempt._errors import IncompatibleCheckpointError, PreemptError, StoreError
 from lightning_preempt._io import dtensors
@@ -17,11 +16,11 @@ from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.objects import ScriptClasses
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.rebuild import distributed_names, rebuild
+from lightning_preempt._io.relay import Relay
 from lightning_preempt._store import checkpoint, names
-from lightning_preempt._store.backends import scatter
 from lightning_preempt._store.manifest import Manifest, checksum
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
-from lightning_preempt._store.threads import in_parallel
+from lightning_preempt._store.threads import in_background, in_parallel
 
 # Given a stored tensor's name, shape and whether it was sharded: the DTensor or the range that this rank has of it.
 Templates = Callable[[str, tuple[int, ...], bool], "dtensors.DTensor | FlatPart | None"]
@@ -56,17 +55,30 @@ class Checkpoint:
 def read(folder: Store, manifest: Manifest, options: LoadOptions) -> Checkpoint:
     """Every rank must call this. Damage that one of them finds is raised on all.
 
-    A file that every rank needs is read from the store by one, and passed on.
+    A file that every rank needs is read from the store by one, and passed on while the later ones are being read.
     """
     ranks = options.ranks
     load = ranks.on_all(lambda: _RankLoad(folder, manifest, options))
     in_place = {file for file in load.assembly.files if load.assembly.is_read_in_place(file)}
-    common = ranks.combine(in_place, lambda each: sorted(set.intersection(*each))) if ranks.size > 1 else []
-    readers = {file: index % ranks.size for index, file in enumerate(common)}
-    mine = [file for file in load.assembly.files if readers.get(file, ranks.rank) == ranks.rank]
-    ranks.on_all(lambda: in_parallel(lambda file: load.fetch(file, keep=file in readers), mine, PARALLEL_REQUESTS))
-    arrived = [load.pass_on(file, reader) for file, reader in readers.items()]
-    return Checkpoint(folder, ranks.on_all(lambda: load.finish(all(arrived))), manifest)
+    common = ranks.combine(in_place, lambda each: set.intersection(*each)) if ranks.size > 1 else set()
+    relayed = sorted(common, key=lambda file: (-manifest.files[file].size, file))  # A round's files are of like size.
+    fetched = {file: Future[None]() for file in relayed[ranks.rank :: ranks.size]}
+    mine = [*fetched, *(file for file in load.assembly.files if file not in common)]
+
+    def fetch_mine() -> None:
+        in_parallel(lambda file: load.fetch(file, fetched.get(file)), mine, PARALLEL_REQUESTS)
+
+    reading = in_background(fetch_mine)
+    is_whole, relay = True, Relay(ranks, manifest.files[relayed[0]].size if relayed else 0)
+    for start in range(0, len(relayed), ranks.size):
+        files = relayed[start : start + ranks.size]
+        own = [fetched[file] for file in files if file in fetched]
+        wait([reading, *own] if own else [], return_when=FIRST_COMPLETED)
+        if ranks.maximum([not all(each.done() for each in own)])[0]:
+            break
+        is_whole &= load.pass_on(files, relay)
+    ranks.on_all(reading.result)
+    return Checkpoint(folder, ranks.on_all(lambda: load.finish(is_whole)), manifest)
 
 
 class _RankLoad:
@@ -92,24 +104,24 @@ class _RankLoad:
                     parts[name], self._templates[name] = dtensors.part_of(template), template
             self.assembly = Assembly(stored, parts)
 
-    def fetch(self, file: str, *, keep: bool) -> None:
+    def fetch(self, file: str, to_pass_on: Future[None] | None) -> None:
         with _failure_is_no_damage(self._folder), self.assembly.receiving(file, self._files[file].size) as buffers:
             checkpoint.read_file_into(self._folder, file, self._files[file], buffers)
         self._options.on_progress(self._files[file].size)
-        if keep:
+        if to_pass_on:
             self._kept[file] = buffers
+            to_pass_on.set_result(None)
 
-    def pass_on(self, file: str, reader: int) -> bool:
-        """Tells whether the file arrived whole."""
-        ranks, size = self._options.ranks, self._files[file].size
-        if ranks.rank == reader:
-            ranks.broadcast(np.concatenate([np.asarray(buffer) for buffer in self._kept.pop(file)]), reader)
-            return True
-        data = np.empty(size, np.uint8)
-        ranks.broadcast(data, reader)
-        with self.assembly.receiving(file, size) as buffers:
-            scatter(data.data, buffers)
-        return checksum(data.data) == self._files[file].checksum
+    def pass_on(self, files: list[str], relay: Relay) -> bool:
+        """Tells whether the other ranks' files arrived whole."""
+        with ExitStack() as stack:
+            theirs = {
+                file: stack.enter_context(self.assembly.receiving(file, self._files[file].size))
+                for file in files
+                if file not in self._kept
+            }
+            relay.pass_on([theirs.get(file) or self._kept.pop(file) for file in files])
+        return all(checksum(*buffers) == self._files[file].checksum for file, buffers in theirs.items())
 
     @gc_paused()
     def finish(self, is_whole: bool) -> Any:

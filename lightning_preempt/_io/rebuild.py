@@ -16,6 +16,7 @@ import numpy as np
 import torch
 
 from lightning_preempt._errors import IncompatibleCheckpointError
+from lightning_preempt._io.fingerprint import as_integers
 from lightning_preempt._io.flatten import (
     COLLECTIONS,
     DEFAULT_FACTORIES,
@@ -24,7 +25,6 @@ from lightning_preempt._io.flatten import (
     placeholder,
 )
 from lightning_preempt._io.objects import ScriptClasses, build, plain_base, set_attribute
-from lightning_preempt._io.staging import as_integers
 from lightning_preempt._log import printable
 
 _Items = list[tuple[Json, Json]]

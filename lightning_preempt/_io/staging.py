@@ -1,5 +1,6 @@
-"""The one copy that training waits for: from the live tensors into a host buffer, laid out as shards."""
+"""The one copy of a save: from the live tensors into a host buffer, laid out as shards."""
 
+import ctypes
 import json
 import struct
 from collections.abc import Collection, Iterator, Mapping, Sequence
@@ -11,10 +12,11 @@ from numpy.typing import NDArray
 
 from lightning_preempt._io import host_memory
 from lightning_preempt._io.cuda import PinnedMemory, on_side_streams
+from lightning_preempt._io.fingerprint import as_integers
 from lightning_preempt._io.plan import PlannedPiece, region
 
 _ALIGNMENT = 64
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
+_SMALL_BYTES = 64 << 10  # Below this, making two views costs more than the copy.
 _SAFETENSORS_DTYPES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -33,6 +35,9 @@ _SAFETENSORS_DTYPES = {
     torch.float64: "F64",
 }
 _INFINITY_BITS = {torch.float16: 0x7C00, torch.bfloat16: 0x7F80, torch.float32: 0x7F8 << 20, torch.float64: 0x7FF << 52}
+
+
+Copies = dict[PlannedPiece, tuple[torch.Tensor, torch.Tensor]]  # A place in the buffer, and its source.
 
 
 @dataclass
@@ -82,24 +87,40 @@ class StagingBuffer:
         self._memory: NDArray[np.uint8] = np.empty(0, np.uint8)
         self._pin: PinnedMemory | None = None
 
-    def stage(self, tensors: Mapping[str, torch.Tensor], shards: Sequence[Sequence[PlannedPiece]]) -> list[StagedShard]:
-        """The result is valid until the next call."""
+    def stage(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        shards: Sequence[Sequence[PlannedPiece]],
+        deferred: Collection[str] = (),
+    ) -> tuple[list[StagedShard], Copies]:
+        """Copies all but the `deferred`, and returns those copies undone. The result is valid until the next call."""
         sizes = [sum(piece.size for piece in pieces) for pieces in shards]
         self._reserve(sum(sizes) + _ALIGNMENT * len(shards))
-        devices = {tensor.device for tensor in tensors.values() if tensor.is_cuda}
+        whole, address, start = torch.from_numpy(self._memory), self._memory.ctypes.data, 0
+        staged, now, later = [], Copies(), Copies()
+        for pieces, size in zip(shards, sizes, strict=True):
+            sources = [tensors[piece.tensor] for piece in pieces]
+            staged.append(
+                StagedShard(pieces, [each.dtype for each in sources], self._memory[start : start + size].data)
+            )
+            for piece, source in zip(pieces, sources, strict=True):
+                is_small = (length := piece.size) == source.nbytes < _SMALL_BYTES and piece.tensor not in deferred
+                if is_small and source.is_cpu and source.is_contiguous() and (origin := source.data_ptr()):
+                    ctypes.memmove(address + start, origin, length)
+                else:
+                    part = view_of(source, piece)
+                    target = whole[start : start + piece.size].view(part.dtype).view(piece.shape)
+                    (later if piece.tensor in deferred else now)[piece] = target, part
+                start += length
+            start += -size % _ALIGNMENT
+        devices = {source.device for _, source in (*now.values(), *later.values()) if source.is_cuda}
         if devices and self._pin is None:
             self._pin = PinnedMemory(self._memory, next(iter(devices)))
-        start, staged, copies = 0, [], list[tuple[torch.Tensor, torch.Tensor]]()
-        for pieces, size in zip(shards, sizes, strict=True):
-            memory = self._memory[start : start + size]
-            staged.append(StagedShard(pieces, [tensors[piece.tensor].dtype for piece in pieces], memory.data))
-            copies += _copies(staged[-1], torch.from_numpy(memory), tensors)
-            start += size + -size % _ALIGNMENT
         # Apart from the making of the views, because each copy empties the caches that Python runs from.
         with on_side_streams(devices):
-            for target, source in copies:
+            for target, source in now.values():
                 target.copy_(source, non_blocking=source.is_cuda)
-        return staged
+        return staged, later
 
     def release(self) -> None:
         self._pin = None
@@ -112,17 +133,7 @@ class StagingBuffer:
             self._memory = host_memory.allocate(size + size // 16)
 
 
-def _copies(
-    shard: StagedShard, memory: torch.Tensor, tensors: Mapping[str, torch.Tensor]
-) -> Iterator[tuple[torch.Tensor, torch.Tensor]]:
-    """Each piece's place in `memory`, and its source."""
-    for piece, start in shard.positions():
-        source = as_integers(tensors[piece.tensor])
-        if source.shape != piece.shape:
-            source = source[region(piece.offset, piece.shape)]
-        yield memory[start : start + piece.size].view(source.dtype).view(piece.shape), source
-
-
-def as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory under a dtype that every device can copy, bit for bit."""
-    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
+def view_of(tensor: torch.Tensor, piece: PlannedPiece) -> torch.Tensor:
+    """It keeps the memory alive, even if the script gives the tensor other memory."""
+    view = as_integers(tensor)
+    return view if view.shape == piece.shape else view[region(piece.offset, piece.shape)]

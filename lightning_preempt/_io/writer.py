@@ -4,10 +4,12 @@ import json
 import time
 from collections import deque
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
-from lightning_preempt._errors import PreemptError, StoreError
+from lightning_preempt._errors import PreemptError, StateChangedError, StoreError
 from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.shards import RankShards
@@ -28,6 +30,10 @@ class _CopySource(NamedTuple):
     folder: Store
     file: str
     version: str
+    needs_check: bool = False
+
+
+_Sources = dict[File, _CopySource]  # By content.
 
 
 @dataclass
@@ -38,6 +44,8 @@ class _UploadReport:
     parts: TensorTable
     files: dict[str, File] = field(default_factory=dict)
     pieces: list[tuple[str, Piece]] = field(default_factory=list)
+    versions: dict[str, str] = field(default_factory=dict)
+    replicas: int = 0  # The digest of what the ranks took to be equal on all.
     finite: bool = True
     has_nan: bool = False
 
@@ -47,19 +55,31 @@ class Writer:
 
     def __init__(self, ranks: Ranks) -> None:
         self._ranks = ranks
-        self._sources: deque[dict[File, _CopySource]] = deque(maxlen=2)  # Of the last two commits.
+        self._sources = deque[Callable[[], _Sources]](maxlen=2)  # Of the last two commits.
+
+    def continue_from(self, resumed: Store, manifest: Manifest, before_it: Store | None) -> None:
+        """Lets the first two saves copy from what an earlier attempt has stored."""
+
+        def two_back() -> _Sources:
+            with suppress(PreemptError):
+                if before_it:
+                    return _sources_in(before_it, checkpoint.read_manifest(before_it))
+            return _sources_in(resumed, manifest, needs_check=True)
+
+        if manifest.versions:
+            self._sources += [two_back, partial(dict, _sources_in(resumed, manifest))]
 
     def write(
         self, shards: RankShards, folder: Store, summary: Summary, save: PendingSave, before_commit: BeforeCommit
     ) -> Manifest | None:
         """Commits once every rank has reported, or raises on all ranks alike. Only rank 0 gets the manifest."""
         ranks, topic, others = self._ranks, folder.url.rpartition("/")[2], range(1, self._ranks.size)
-        stored: dict[File, _CopySource] = {}
+        stored: _Sources = {}
         mine = _result_or_error(lambda: self._upload(shards, folder, save, stored))
 
         def commit() -> Manifest:
             theirs = [cast(_UploadReport | PreemptError, ranks.receive(topic, rank)) for rank in others]
-            manifest = _manifest(shards.shared, [mine, *theirs], summary)
+            manifest = _manifest(shards.table(is_shared=True), [mine, *theirs], summary)
             before_commit(manifest)
             manifest.summary["time"] = time.time()
             checkpoint.commit(folder, manifest)
@@ -74,18 +94,23 @@ class Writer:
             outcome = cast(PreemptError | None, ranks.receive(topic, 0))
         if isinstance(outcome, PreemptError):
             raise outcome
-        self._sources.append(stored)
+        self._sources.append(lambda: stored)
         save.note_commit()
         return outcome
 
-    def _upload(
-        self, shards: RankShards, folder: Store, save: PendingSave, stored: dict[File, _CopySource]
-    ) -> _UploadReport:
-        report = _UploadReport(shards.private, {name: shards.shared[name] for name in shards.parts})
+    def _upload(self, shards: RankShards, folder: Store, save: PendingSave, stored: _Sources) -> _UploadReport:
+        replicas, shared = shards.deferred.verify() if shards.deferred else 0, shards.table(is_shared=True)
+        report = _UploadReport(
+            shards.table(is_shared=False), {name: shared[name] for name in shards.parts}, replicas=replicas
+        )
         total = max(1, sum(len(shard.data) for shard in shards.shards.values()))
         # From two saves back, so that odd and even checkpoints descend from different uploads and damage cannot
         # spread to all.
-        sources = self._sources[0] if len(self._sources) == 2 else {}
+        sources = self._sources[0]() if len(self._sources) == 2 else {}
+
+        def in_turn(file: str) -> None:
+            with save.turn():
+                checksum_and_upload(file)
 
         def checksum_and_upload(file: str) -> None:
             if save.status().is_cancelled:
@@ -101,14 +126,27 @@ class Writer:
             else:
                 chunks = [json.dumps(shards.tree, separators=(",", ":"), allow_nan=False).encode()]
             content = report.files[file] = File(sum(map(len, chunks)), checksum(*chunks))
-            source = sources.get(content) if content.size >= MIN_COPY_BYTES else None
-            version = source and folder.copy(source.folder, source.file, source.version, file, content.size)
-            if version := version or folder.put(file, *chunks):
-                stored[content] = _CopySource(folder, file, version)
+            source = sources.get(content)
+            version = (source and _copy(source, folder, file, content)) or folder.put(file, *chunks)
+            if version and content.size >= MIN_COPY_BYTES:
+                stored[content], report.versions[file] = _CopySource(folder, file, version), version
             save.note_stored(content.size / total)
 
-        in_parallel(checksum_and_upload, [*shards.shards, names.state_file(self._ranks.rank)], PARALLEL_REQUESTS)
+        in_parallel(in_turn, [*shards.shards, names.state_file(self._ranks.rank)], PARALLEL_REQUESTS)
         return report
+
+
+def _sources_in(folder: Store, manifest: Manifest, *, needs_check: bool = False) -> _Sources:
+    versions = manifest.versions
+    files = manifest.files.items()
+    return {file: _CopySource(folder, name, versions[name], needs_check) for name, file in files if name in versions}
+
+
+def _copy(source: _CopySource, folder: Store, file: str, content: File) -> str | None:
+    """A copy from the only other checkpoint is read back, since one damaged object would otherwise spoil both."""
+    version = folder.copy(source.folder, source.file, source.version, file, content.size)
+    is_spoilt = version and source.needs_check and checksum(folder.get(file, content.size)) != content.checksum
+    return None if is_spoilt else version
 
 
 def _result_or_error(function: Callable[[], T]) -> T | PreemptError:
@@ -126,12 +164,15 @@ def _manifest(shared: TensorTable, reports: list[_UploadReport | PreemptError], 
     for report in reports:
         if isinstance(report, PreemptError):
             raise report
+        manifest.versions.update(sorted(report.versions.items()))
         manifest.summary["finite"] &= report.finite
         manifest.files.update(sorted(report.files.items()))
         manifest.private.append(report.private)
         shared.update({name: tensor for name, tensor in report.parts.items() if name not in shared})
         for name, piece in sorted(report.pieces):
             (report.private if name in report.private else shared)[name].pieces.append(piece)
+    if len({getattr(report, "replicas", 0) for report in reports} - {0}) > 1:
+        raise StateChangedError("the ranks' weights or optimizer states were no longer equal")
     if not manifest.is_finite and not any(getattr(report, "has_nan", False) for report in reports):
         manifest.summary["infinite"] = True
     for name, tensor in shared.items():

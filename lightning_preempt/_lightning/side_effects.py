@@ -11,10 +11,14 @@ from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.weights import live_weights
 
 
+def has_save_hooks(script: Script) -> bool:
+    return script.has_hook("on_save_checkpoint", "state_dict", "get_extra_state")
+
+
 @contextmanager
 def without_side_effects(trainer: Trainer, strategy: StrategyAdapter, script: Script) -> Iterator[None]:
     """Costs a copy of the weights and the optimizers' state, so only a script with such hooks pays for it."""
-    if not script.has_hook("on_save_checkpoint", "state_dict", "get_extra_state"):
+    if not has_save_hooks(script):
         yield
         return
     module, nothing_known = trainer.lightning_module, Baseline(script.search.baseline.bounds, frozenset())

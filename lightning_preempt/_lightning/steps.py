@@ -23,6 +23,7 @@ from lightning_preempt._state.digest import digest, is_array
 _MAX_PARAMETERS = 64
 _SAMPLES = 256  # Of the weights, whose changes are stored as numbers.
 _DIGESTED = 1 << 18  # And of those that go into a digest, which shows a change in the last bit of a few.
+_RUN = 64  # Those come in runs, since each jump through memory misses the cache.
 _MAX_LOSSES = 8  # Of one batch, under manual optimisation.
 
 P = ParamSpec("P")
@@ -54,16 +55,23 @@ class _WeightSample:
             [new - old, float(f"{spacing:.2g}")] if math.isfinite(new - old) else [0.0, 0.0]
             for (old, spacing), (new, _) in zip(self._before, self._values(), strict=False)
         ]
-        return {"update": update, "weights": f"{digest(self._spread(_DIGESTED)):x}"}
+        return {"update": update, "weights": f"{digest(self._spread(_DIGESTED // _RUN, _RUN)):x}"}
 
     def _values(self) -> list[tuple[float, float]]:
         """Each with the spacing of floats around it."""
         samples = [(each.tolist(), torch.finfo(each.dtype).eps) for each in self._spread(_SAMPLES)]
         return [(value, abs(value) * epsilon) for values, epsilon in samples for value in values]
 
-    def _spread(self, count: int) -> list[torch.Tensor]:
+    def _spread(self, count: int, run: int = 1) -> list[torch.Tensor]:
+        """About `count` runs of neighbouring weights."""
         flat = (dtensors.local(parameter).detach().reshape(-1) for parameter in self._parameters)
-        return [each[:: 1 + len(each) * len(self._parameters) // count].to("cpu", copy=True) for each in flat]
+        return [
+            each.unfold(0, min(run, len(each)), max(run, 1 + len(each) * len(self._parameters) // count))
+            .to("cpu", copy=True)
+            .reshape(-1)
+            for each in flat
+            if len(each)
+        ]
 
 
 def _harmless(method: Callable[Concatenate["StepRecorder", P], None]) -> Callable[Concatenate["StepRecorder", P], None]:

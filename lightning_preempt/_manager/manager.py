@@ -14,9 +14,11 @@ from lightning_preempt._errors import (
     DamagedCheckpointError,
     PreemptError,
     RankLostError,
+    StateChangedError,
     StoreError,
     SupersededError,
 )
+from lightning_preempt._io.deferred import DeferredCopy
 from lightning_preempt._io.fallback import SearchResult
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.pending import PendingSave
@@ -69,6 +71,8 @@ class CheckpointManager:
         self._has_warned_of_code = self._has_warned_of_progress = False
         self._launch: str | None = None  # Rank 0's record, until the claim.
         self._tidying: Future[None] | None = None
+        self._deferred: DeferredCopy | None = None
+        self._may_defer = True
         try:
             if scheme_of(settings.dirpath):
                 ranks.on_all(lambda: refuse_unexpanded(settings.dirpath, "dirpath", settings.storage_options))
@@ -143,10 +147,17 @@ class CheckpointManager:
         self.attempt, self._sequence = self._ranks.on_first(write_claim)
         self.job.store.pin()
 
-    def save(self, state: StateTree, summary: Summary, parameters: Iterable[torch.Tensor] = ()) -> PendingSave:
-        """Waits for the save before, and copies this rank's share. Until the next call, any thread may start it."""
+    def save(
+        self, state: StateTree, summary: Summary, parameters: Iterable[torch.Tensor] = (), *, defer: bool = False
+    ) -> PendingSave:
+        """Waits for the save before, and copies this rank's share. Until the next call, any thread may start it.
+
+        With `defer`, the large weights and optimizer states are copied later, and must not change before `fence`.
+        """
         self.wait()
-        shards = self._io._copy(state, parameters)
+        self._may_defer &= not self.status().was_dropped
+        shards = self._io._copy(state, parameters, defer=defer and self._may_defer)
+        self._deferred = shards.deferred
         if shards.needs_code and self._settings.weights_only and not self._has_warned_of_code:
             self._has_warned_of_code = True
             objects = "; ".join(f"{place} is a {kind}" for place, kind in list(shards.needs_code.items())[:5])
@@ -157,6 +168,11 @@ class CheckpointManager:
         name = self.name = CheckpointName(self.attempt, self._sequence, self.fit, summary["step"])
         self.pending = PendingSave(lambda save: self._upload(save, shards, name, summary, upload_files))
         return self.pending
+
+    def fence(self) -> None:
+        deferred, self._deferred = self._deferred, None
+        if deferred:
+            deferred.fence()
 
     @property
     def is_saving(self) -> bool:
@@ -207,6 +223,7 @@ class CheckpointManager:
             if self.pending:
                 self.pending.cancel()
                 self._status_before, self.pending = self.status(), None  # One that never started holds the copy.
+            self._deferred = None
             self._io.teardown()
             if self._tidying:
                 wait([self._tidying], _TIDYING_SECONDS)
@@ -234,10 +251,19 @@ class CheckpointManager:
                 # Steps with infinite weights that give no NaN show that those are meant.
                 manifest.summary["finite"] = self._last_summary["finite"] or name.step > self._last_summary["step"]
 
+        if shards.deferred:
+            shards.deferred.copy()  # First, since training will wait for it.
         if self._tidying:  # On rank 0.
             self._make_room(save, name, self._tidying)
         try:
             manifest = self._io._upload(shards, self.job.folder(name), summary, save, before_commit)
+        except StateChangedError as error:
+            if self._ranks.rank == 0:
+                log.warning(
+                    f"The save at step {name.step} is dropped: {error}, while it was being copied. The next one "
+                    "follows at once, and from now on training waits for the whole copy."
+                )
+            raise
         except Exception as error:
             failure = error if isinstance(error, PreemptError) else StoreError(f"Lost touch with a rank: {error!r}")
             if self._ranks.rank == 0 and not save.status().is_cancelled and not isinstance(error, SupersededError):

@@ -24,13 +24,27 @@ class _Pace:
     steps: int = 0
 
 
+@dataclass
+class SaveRequest:
+    """The script's wish for a save. A plain flag, since a signal handler may set it too."""
+
+    is_open: bool = False
+
+
 class SavePolicy:
     """Says when a save is due, by steps, by time, or by what saves have cost this attempt.
 
     `notice` is the platform's time from a signal to the kill, and the platform's name.
     """
 
-    def __init__(self, settings: Settings, step: int, trained_before: float, notice: tuple[float, str] | None) -> None:
+    def __init__(
+        self,
+        settings: Settings,
+        step: int,
+        trained_before: float,
+        notice: tuple[float, str] | None,
+        request: SaveRequest | None = None,
+    ) -> None:
         self._every, self._notice = settings.every_n_train_steps, notice
         self._is_automatic = not (settings.every_n_train_steps or settings.interval_seconds)
         self._interval = MIN_AUTOMATIC_SECONDS if self._is_automatic else settings.interval_seconds
@@ -40,7 +54,7 @@ class SavePolicy:
         self._stall_seconds = self._announced_interval = 0.0
         self._last_commit: CheckpointName | None = None
         self._idle, self._busy = _Pace(), _Pace()  # Without and with an upload under way.
-        self._is_uploading = self._is_requested = False
+        self._is_uploading, self.request = False, request or SaveRequest()
         self.last_step_seconds = 0.0
 
     @property
@@ -52,14 +66,10 @@ class SavePolicy:
         seconds = time.monotonic() - self._began
         return {"seconds": seconds, "saving_seconds": self._saving_seconds, "saves": self._saves + saves_to_come}
 
-    def request_save(self) -> None:
-        """Makes one due by steps. Every rank must ask at the same step."""
-        self._is_requested = True
-
     def is_step_due(self, step: int) -> bool:
         """By crossing a multiple, since a batch may take several optimizer steps."""
         has_crossed = self._every is not None and step // self._every > self._last_saved_step // self._every
-        return has_crossed or self._is_requested
+        return has_crossed or self.request.is_open
 
     def is_time_due(self, *, has_failed: bool) -> bool:
         waited = time.monotonic() - self._last_save_at
@@ -77,7 +87,12 @@ class SavePolicy:
         self._saves, self._saving_seconds = self._saves + 1, self._saving_seconds + stall_seconds
         self._last_step_at, self._is_uploading = self._last_save_at, True
         if step is not None:
-            self._last_saved_step, self._is_requested = step, False
+            self._last_saved_step = step
+
+    def note_fence(self, seconds: float) -> None:
+        """The optimizer's step has waited this long for the rest of the copy."""
+        self._stall_seconds, self._saving_seconds = self._stall_seconds + seconds, self._saving_seconds + seconds
+        self._last_step_at += seconds
 
     def note_status(self, status: AttemptStatus) -> dict[str, float] | None:
         """For rank 0. After a new commit, returns its figures for the loggers."""

@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_preempt._errors import PreemptError, SupersededError
+from lightning_preempt._errors import PreemptError, StateChangedError, SupersededError
 from lightning_preempt._io.pending import SaveStatus
 from lightning_preempt._store.names import CheckpointName
 
@@ -18,13 +18,20 @@ class AttemptStatus(NamedTuple):
     failing_since: float | None = None
     is_store_failing: bool = False  # A request has failed since the last commit.
 
+    @property
+    def was_dropped(self) -> bool:
+        """Through no fault of the store, so the next save is due at once."""
+        return isinstance(self.failure, StateChangedError)
+
     def after(self, save: SaveStatus, name: CheckpointName) -> "AttemptStatus":
         if save.started_at is None:
             return self
         if save.committed_at is not None:
             seconds = save.committed_at - save.started_at
             return AttemptStatus(save.is_running, True, name, seconds, is_store_failing=save.has_retried)
-        is_outage = save.has_ended and not save.is_cancelled and not isinstance(save.error, SupersededError)
+        is_outage = (
+            save.has_ended and not save.is_cancelled and not isinstance(save.error, SupersededError | StateChangedError)
+        )
         return self._replace(
             is_saving=save.is_running,
             is_half_stored=save.stored_share >= 0.5,

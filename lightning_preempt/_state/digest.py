@@ -12,8 +12,8 @@ import xxhash
 from numpy.typing import NDArray
 
 from lightning_preempt._io import dtensors
+from lightning_preempt._io.fingerprint import as_integers, memory_of
 from lightning_preempt._io.objects import attributes_of, contents_of, plain_base
-from lightning_preempt._io.staging import as_integers
 
 SAMPLES = 256  # Of an array that is not read whole.
 _MAX_DEPTH = 8
@@ -40,7 +40,8 @@ def is_array(value: object) -> bool:
 
 def array_bytes(array: Any) -> bytes:
     if isinstance(array, torch.Tensor):
-        array = as_integers(dtensors.local(array).detach().resolve_conj().resolve_neg()).cpu().numpy()
+        dense = as_integers(dtensors.local(array).detach().resolve_conj().resolve_neg()).cpu().contiguous()
+        return bytes(memory_of(dense))
     return np.ndarray.tobytes(array)
 
 

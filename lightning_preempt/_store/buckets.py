@@ -104,7 +104,9 @@ class Bucket(Backend):
 
     def delete(self, path: str, timeout: float) -> None:
         """Under a hierarchical namespace a folder outlives its files. Elsewhere there is none, and that call fails."""
-        if not path.endswith("/"):
+        if not path.endswith("/") and self._cloud == "azure":
+            sync(self._fs.loop, self._blob(path).delete_blob, timeout=timeout)  # Older adlfs has no `rm_file`.
+        elif not path.endswith("/"):
             self._call("rm_file", path, timeout)
         elif self._cloud == "azure":
             folder = self._blob(path.rstrip("/"))

@@ -30,7 +30,7 @@ def delete(folder: Store, files: Collection[str]) -> None:
     """In the reverse order of the commit, so a kill halfway leaves an unfinished save and not a damaged checkpoint."""
     folder.delete(names.MARKER)
     folder.delete(names.MANIFEST)
-    in_parallel(folder.delete, list(filter(names.is_data_file, files)), PARALLEL_REQUESTS)
+    in_parallel(folder.delete, list(filter(names.is_data_file, files)), PARALLEL_REQUESTS, ramp_seconds=0.25)
     folder.delete_if_empty()
 
 

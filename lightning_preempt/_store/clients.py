@@ -31,6 +31,10 @@ _DRAW_JITTER = {
 }
 
 
+if not hasattr(fsspec.asyn, "reset_after_fork"):  # Older versions leave a forked rank an event loop with no thread.
+    os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
+
+
 def require_driver(url: str) -> None:
     """Raises unless the package that serves `url` is installed. Makes no request."""
     scheme = scheme_of(url)

@@ -45,7 +45,7 @@ def classify(error: BaseException) -> Failure:
         return Failure.DENIED
     if isinstance(error, VanishedError):
         return Failure.VANISHED
-    if isinstance(error, FileNotFoundError):
+    if isinstance(error, FileNotFoundError) or getattr(error, "error_code", None) == "BlobNotFound":
         return Failure.MISSING
     code = getattr(error, "errno", None)
     if code in (errno.ENOSPC, errno.EDQUOT):

@@ -65,7 +65,8 @@ class Job:
         return self.store / f"{names.CHECKPOINTS}/{name}"
 
     def history(self) -> History:
-        return self.history_from((self.store / names.CHECKPOINTS).list(), (self.store / names.ATTEMPTS).list())
+        folders = [self.store / names.CHECKPOINTS, self.store / names.ATTEMPTS]
+        return self.history_from(*in_parallel(Store.list, folders, len(folders)))
 
     def history_from(self, checkpoints: Mapping[str, int], attempts: Collection[str]) -> History:
         history = History.parse(checkpoints, attempts)

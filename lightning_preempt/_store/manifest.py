@@ -92,6 +92,7 @@ class Manifest:
     shared: TensorTable
     private: list[TensorTable]  # One table a rank.
     synced: SyncedFolders = field(default_factory=dict)
+    versions: dict[str, str] = field(default_factory=dict)  # What a bucket calls each large file as it was stored.
 
     @property
     def chunks(self) -> set[str]:
@@ -108,6 +109,7 @@ class Manifest:
             "files": self.files,
             "shared": self.shared,
             "private": self.private,
+            "versions": self.versions,
             "synced": {root: {path: file[:2] for path, file in files.items()} for root, files in self.synced.items()},
             # Apart, so that a release which does not know of them still reads the rest.
             "modes": {root: {path: file.mode for path, file in files.items()} for root, files in self.synced.items()},
@@ -165,6 +167,7 @@ def _parse(content: Any) -> Manifest:
         shared=_parse_tensors(content["shared"]),
         private=[_parse_tensors(table) for table in content["private"]],
         synced={root: _parse_synced(files, modes.get(root, {})) for root, files in content["synced"].items()},
+        versions={name: str(version) for name, version in content.get("versions", {}).items()},
     )
     _require(all(map(names.is_data_file, manifest.files)), "a file name is not one of ours")
     states = {names.state_file(rank) for rank in range(len(manifest.private))}

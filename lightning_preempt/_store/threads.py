@@ -36,8 +36,11 @@ def with_timeout(function: Callable[[], R], seconds: float) -> R:
     return future.result()
 
 
-def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int) -> list[R]:
-    """Like `map`. After a failure no further item starts, and it is raised once those under way have ended."""
+def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int, *, ramp_seconds: float = 0) -> list[R]:
+    """Like `map`. After a failure no further item starts, and it is raised once those under way have ended.
+
+    With `ramp_seconds`, one more thread joins in after each such time. Quick work then leaves the other cores alone.
+    """
     results: dict[int, R] = {}
     remaining = iter(list(enumerate(items)))
     stop = threading.Event()
@@ -52,8 +55,10 @@ def in_parallel(function: Callable[[T], R], items: Sequence[T], threads: int) ->
             stop.set()
             raise
 
-    workers = [in_background(work) for _ in range(min(threads, len(items)))]
+    workers: list[Future[None]] = []
     try:
+        while len(workers) < min(threads, len(items)) and not (workers and wait(workers[:1], ramp_seconds).done):
+            workers.append(in_background(work))
         wait(workers)
     finally:
         stop.set()

@@ -126,6 +126,14 @@ def test_ddp_needs_no_network_but_the_jobs_own(tmp_path):
     assert_exact_everywhere(Script(ValidatesAlone, trainer=trainer, ranks=2), tmp_path, stride=3)
 
 
+@pytest.mark.parametrize("name", ["fp32", "fp16 with a scaler"] if GPUS else ["fp32"])
+def test_resume_is_exact_with_a_copy_that_overlaps_the_step(name, tmp_path, monkeypatch):
+    """That is off on CUDA until this has passed on a GPU."""
+    monkeypatch.setattr("lightning_preempt._io.deferred.ON_CUDA", True)
+    monkeypatch.setattr("lightning_preempt._io.shards.MIN_DEFERRED_BYTES", 8)
+    assert_exact_everywhere(SCRIPTS[name], tmp_path, stride=3)
+
+
 def test_state_may_change_as_soon_as_a_save_returns(tmp_path):
     def main():
         state = {

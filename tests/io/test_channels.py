@@ -40,8 +40,8 @@ def test_collectives_through_the_rendezvous_store():
         assert ranks.maximum([ranks.rank, -ranks.rank]) == [2, 0]
         large = [random.Random(rank).randbytes(5 << 20) for rank in range(3)]
         assert ranks.gather(large[ranks.rank]) == large
-        ranks.broadcast(data := np.full(9, ranks.rank, np.uint8), 1)
-        assert data.tolist() == [1] * 9
+        ranks.exchange(table := np.full((3, 2), ranks.rank, np.uint8))
+        assert table.tolist() == [[0, 0], [1, 1], [2, 2]]
         note("sum", ranks.combine(ranks.rank, sum))
         ranks.leave()
         os._exit(0)  # And with rank 0 goes the store.

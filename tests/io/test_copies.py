@@ -1,11 +1,13 @@
 """Unchanged shards are copied within the store, and not uploaded again."""
 
+import fsspec
 import pytest
 import torch
 
 from lightning_preempt import ShardedCheckpointIO, list_checkpoints, load_checkpoint
 from lightning_preempt._store.buckets import Bucket
 from lightning_preempt._store.store import Store
+from tests.support.attempts import open_job
 from tests.support.processes import note
 from tests.support.training import JOB, Model, Script, digest
 
@@ -68,3 +70,43 @@ def test_source_that_has_changed_is_not_trusted(kind, fate, open_place):
     first.put(shard, bytes(size)) if fate == "overwritten" else first.delete(shard)
     io.save_checkpoint(state, f"{place.url}/3")
     assert io.load_checkpoint(f"{place.url}/3")["w"].equal(state["w"])
+
+
+def frozen_saves(place, *steps):
+    """One attempt. Returns the steps that each of its saves copied from, and those that uploaded the frozen weight."""
+    manager, copies, uploads = open_job(place.url, storage_options=place.options), {}, []
+    manager.load_latest()
+    manager.claim({})
+    weight, put, copy = torch.arange(200_000.0), Bucket.put, Bucket.copy
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            Bucket, "copy", lambda *each: (copies.update({step: int(each[1].split("-step")[1][0])}), copy(*each))[1]
+        )
+        patch.setattr(Bucket, "put", lambda *each: ("safetensors" in each[1] and uploads.append(step), put(*each))[1])
+        for step in steps:
+            manager.save({"weight": weight}, {"step": step}).start()
+            manager.wait()
+    assert load_checkpoint(manager.job.folder(manager.name).url, storage_options=place.options)["weight"].equal(weight)
+    return copies, uploads
+
+
+@pytest.mark.parametrize("kind", ["azure", "s3"])
+def test_saves_after_a_resume_go_on_copying_from_two_back(kind, open_place):
+    place = open_place(kind)
+    assert frozen_saves(place, 1, 2) == ({}, [1, 2])
+    assert frozen_saves(place, 3) == ({3: 1}, [])
+    assert frozen_saves(place, 4, 5, 6) == ({4: 2, 5: 3, 6: 4}, [])
+
+
+@pytest.mark.parametrize("rots", [False, True])
+def test_copy_from_the_only_checkpoint_is_read_back(open_place, rots, monkeypatch):
+    place, copy = open_place("s3"), Bucket.copy
+    frozen_saves(place, 1)
+
+    def rotten(self, source, version, path, size, timeout):
+        copy(self, source, version, path, size, timeout)
+        return fsspec.filesystem("s3", **place.options).pipe_file(path, bytes(size))["ETag"]
+
+    if rots:
+        monkeypatch.setattr(Bucket, "copy", rotten)
+    assert frozen_saves(place, 2) == ({2: 1}, [2] * rots)

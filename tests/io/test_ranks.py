@@ -1,18 +1,22 @@
 """What each rank stores under DDP, and how the ranks stay in step."""
 
+import itertools
 import json
 import os
+import threading
 
 import pytest
 import torch
 from lightning.pytorch.strategies import DDPStrategy, ParallelStrategy
 
-from lightning_preempt._io import plan
+from lightning_preempt._io import plan, reader, relay
 from lightning_preempt._manager import access
+from lightning_preempt._store.backends import Folder
 from tests.support.damage import flip, folders, note_reads
 from tests.support.processes import Launch
 from tests.support.sweep import CAVEAT, assert_continues
 from tests.support.training import Model, Script, kill_at, loader
+from tests.support.waiting import wait_until
 
 
 class Wide(Model):
@@ -111,3 +115,23 @@ def test_resume_reads_each_replicated_byte_from_the_store_once(tmp_path, monkeyp
     run = script.launch(tmp_path, before=note_reads).ok()
     assert sorted(name for rank in range(3) for key, name in run.events(rank) if key == "read") == stored
     assert run["result"] == script.result()
+
+
+def test_files_are_passed_on_in_slices_while_later_ones_are_still_being_read(tmp_path, monkeypatch):
+    def read_one_at_a_time_and_only_after_an_exchange():
+        exchanged, read, pass_on = threading.Event(), Folder._read_into, relay.Relay.pass_on
+        shards = itertools.count()
+        relay.Relay.pass_on = lambda *each: (pass_on(*each), exchanged.set())
+        Folder._read_into = lambda *each: (
+            "shared" in each[1] and next(shards) and wait_until(exchanged.is_set),
+            read(*each),
+        )[1]
+        reader.PARALLEL_REQUESTS = 1
+
+    monkeypatch.setattr(plan, "SHARD_BYTES", 8 << 10)
+    monkeypatch.setattr(relay, "TABLE_BYTES", 10_001)
+    script = Script(Wide, lambda: loader(48), ranks=3, trainer={"max_epochs": 1})
+    script.launch(tmp_path, kill_at(3)).killed()
+    flip(folders(tmp_path)[0] / "rank1-shared3.safetensors")
+    run = script.launch(tmp_path, before=read_one_at_a_time_and_only_after_an_exchange).ok()
+    assert_continues(run, script.launch().ok(), 1, 3)

@@ -43,13 +43,13 @@ def test_nan_and_infinity_are_found(dtype):
     limit = torch.finfo(dtype).max
     for value in (limit, -limit, -0.0, float("inf"), float("-inf"), float("nan"), -float("nan")):
         tensors = {"weight": torch.tensor([1, value, -1], dtype=dtype), "mask": torch.tensor([float("-inf")])}
-        (shard,) = StagingBuffer().stage(tensors, plan_shards(tensors))
+        (shard,), _ = StagingBuffer().stage(tensors, plan_shards(tensors))
         assert shard.is_finite({"weight"}) == tensors["weight"].isfinite().all()
 
 
 def test_buffer_is_reused():
     tensors, buffer = {"a": torch.ones(1000)}, StagingBuffer()
-    first = buffer.stage(tensors, plan_shards(tensors))[0].data
+    first = buffer.stage(tensors, plan_shards(tensors))[0][0].data
     tensors["a"].zero_()
     buffer.stage(tensors, plan_shards(tensors))
     assert not any(first)
