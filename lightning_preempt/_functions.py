@@ -1,11 +1,18 @@
 """The public functions. Only `load_checkpoint` imports torch, and only when it is called."""
 
 import os
+from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
+from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
 from lightning_preempt._platforms import job_ids
+from lightning_preempt._store.checkpoint import read_manifest
 from lightning_preempt._store.job import Job
+from lightning_preempt._store.manifest import Summary
+from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.store import PARALLEL_REQUESTS
+from lightning_preempt._store.threads import in_parallel
 from lightning_preempt._store.unexpanded import open_as_typed
 
 
@@ -16,10 +23,14 @@ class CheckpointInfo:
     Attributes:
         url: Its folder, as `load_checkpoint` and `ckpt_path` take it.
         step: The Trainer's `global_step` when it was taken.
+        epoch: Its `current_epoch`. `None` if the manifest cannot be read, or the plugin wrote it.
+        finished: Whether the training had ended.
     """
 
     url: str
     step: int
+    epoch: int | None = None
+    finished: bool = False
 
 
 def list_checkpoints(
@@ -32,7 +43,20 @@ def list_checkpoints(
         storage_options: Passed to fsspec, on top of its own configuration.
     """
     job = Job(open_as_typed(job_url, "job_url", storage_options))
-    return [CheckpointInfo(job.folder(name).url, name.step) for name in job.history().committed]
+    history = job.history()
+
+    def describe(name: CheckpointName) -> CheckpointInfo | None:
+        folder, summary = job.folder(name), Summary()
+        try:
+            with suppress(DamagedCheckpointError, IncompatibleCheckpointError):
+                summary = read_manifest(folder, history.files[name], check_sizes=False).summary
+        except CheckpointNotFoundError:
+            return None  # The running job has pruned it.
+        return CheckpointInfo(folder.url, name.step, summary.get("epoch"), bool(summary.get("finished")))
+
+    found = list(filter(None, in_parallel(describe, history.committed, PARALLEL_REQUESTS)))
+    # Whatever replaced them is newer than the listing.
+    return found if found or not history.committed else list_checkpoints(job_url, storage_options=storage_options)
 
 
 def load_checkpoint(

@@ -1,5 +1,6 @@
 """The one way to change another library's objects for a while."""
 
+import weakref
 from collections.abc import Callable
 from contextlib import ExitStack
 
@@ -19,6 +20,26 @@ class Patches(ExitStack):
         wrapped = _WrappedMethod(owner, name, wrapper)
         self.callback(wrapped.remove)
         _assign(owner, name, wrapped)
+
+
+class SharedPatches:
+    """Patches on classes and modules, for where there is no hook to make them in. They last while anyone holds this."""
+
+    def __init__(self, apply: Callable[[Patches], None]) -> None:
+        self._apply, patches = apply, Patches()
+        weakref.finalize(self, patches.close)
+        apply(patches)
+
+    @classmethod
+    def hold(cls, apply: Callable[[Patches], None]) -> "SharedPatches":
+        held = _in_place[apply] = _in_place.get(apply) or cls(apply)
+        return held
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return self.hold, (self._apply,)
+
+
+_in_place: "weakref.WeakValueDictionary[object, SharedPatches]" = weakref.WeakValueDictionary()
 
 
 class NotPickled:

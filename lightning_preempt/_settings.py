@@ -32,6 +32,7 @@ class Settings:
     every_n_train_steps: int | None
     interval_seconds: float | None
     keep_last: int
+    keep_every_n_steps: int | None
     on_corrupt: str
     max_rollback_steps: int | None
     exit_code: int

@@ -6,6 +6,7 @@ from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from lightning_preempt import _settings as check
+from lightning_preempt._artifacts.trackers import join_runs
 from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._checks.plan import current_plan
 from lightning_preempt._durations import parse_duration
@@ -16,6 +17,7 @@ from lightning_preempt._fit.ckpt_path import accept_for_evaluation
 from lightning_preempt._fit.protected_fit import ProtectedFit
 from lightning_preempt._lightning.isolation import isolate
 from lightning_preempt._lightning.snapshot import Boundary
+from lightning_preempt._lightning.trackers import patch_before_loggers
 from lightning_preempt._lightning.workarounds import is_trial_run
 from lightning_preempt._patches import Patches
 
@@ -44,6 +46,7 @@ class PreemptCheckpoint(Callback):
         every_n_train_steps: Save after this many optimizer steps.
         train_time_interval: Save after this much time, such as `"10m"`. With neither, the cadence is automatic.
         keep_last: How many checkpoints to keep.
+        keep_every_n_steps: Also keep the first checkpoint at or after each multiple of this, as a milestone.
         on_corrupt: Whether to fail or start over when there are checkpoints and none is usable.
         max_rollback_steps: A fallback further than this behind the newest checkpoint counts as not usable.
         exit_code: The exit status after a save on SIGTERM.
@@ -71,6 +74,7 @@ class PreemptCheckpoint(Callback):
         every_n_train_steps: int | None = None,
         train_time_interval: str | float | timedelta | None = None,
         keep_last: int = 3,
+        keep_every_n_steps: int | None = None,
         on_corrupt: Literal["error", "restart"] = "error",
         max_rollback_steps: int | None = None,
         exit_code: int = 143,
@@ -92,6 +96,7 @@ class PreemptCheckpoint(Callback):
             every_n_train_steps=_optional(check.whole_number, every_n_train_steps, "every_n_train_steps", 1),
             interval_seconds=_optional(parse_duration, train_time_interval, "train_time_interval"),
             keep_last=check.whole_number(keep_last, "keep_last", 1),
+            keep_every_n_steps=_optional(check.whole_number, keep_every_n_steps, "keep_every_n_steps", 1),
             on_corrupt=check.choice(on_corrupt, "on_corrupt", ("error", "restart")),
             max_rollback_steps=_optional(check.whole_number, max_rollback_steps, "max_rollback_steps", 0),
             exit_code=check.whole_number(exit_code, "exit_code", 0, 255),
@@ -108,7 +113,7 @@ class PreemptCheckpoint(Callback):
             self._settings = rehearsal.scratch_settings(self._settings, plan)
         self._fit: ProtectedFit | None = None
         self._auto_resume: Iterator[None] = iter(())
-        self._evaluation = Patches()
+        self._evaluation, self._early_hook = Patches(), patch_before_loggers()
 
     @property
     def job_url(self) -> str:
@@ -122,6 +127,11 @@ class PreemptCheckpoint(Callback):
         """
         if fit := self._fit:
             fit.save_request.is_open = True
+
+    def _before_loggers(self, trainer: Trainer) -> None:
+        """Lightning is about to start the loggers. Those of W&B and MLflow go on with the earlier attempt's run."""
+        if trainer.state.fn == "fit" and trainer.is_global_zero and not is_trial_run(trainer) and not current_plan():
+            join_runs(trainer, self._settings)
 
     def setup(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
         """Opens the job, and checks that its store works."""

@@ -13,7 +13,7 @@ import yaml
 import lightning_preempt
 from tests.support.commands import ROOT
 from tests.support.processes import Launch
-from tests.support.training import Model, loader
+from tests.support.training import Model, Samples, loader
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
@@ -37,7 +37,7 @@ def test_python_example(code, runs, tmp_path, start_server, monkeypatch):
         os.chdir(tmp_path)
         os.environ["LIGHTNING_PREEMPT_JOB_ID"] = tmp_path.name
         public = {name: getattr(lightning_preempt, name) for name in lightning_preempt.__all__}
-        exec(program, {"L": L, "Model": Model, "model": Model(), "data": loader(), **public})
+        exec(program, {"L": L, "Model": Model, "model": Model(), "data": loader(), "dataset": Samples(), **public})
 
     if runs:
         Launch(main).ok()

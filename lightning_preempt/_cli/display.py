@@ -30,6 +30,10 @@ def table(headers: Sequence[str], rows: Sequence[Sequence[object]]) -> None:
     Console(width=10_000).print(shown)  # Never wrapped or cut, so that a name can be copied.
 
 
+def state(row: Mapping[str, Any]) -> str:
+    return str(row["state"]) + ", milestone" * bool(row.get("milestone"))
+
+
 def age(moment: float | None) -> str | None:
     return None if moment is None else format_duration(max(0.0, time.time() - moment))
 

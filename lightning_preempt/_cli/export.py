@@ -10,18 +10,22 @@ from safetensors.torch import save_file
 
 from lightning_preempt._errors import ConfigurationError, StoreError
 from lightning_preempt._io.fallback import load
-from lightning_preempt._io.flatten import is_placeholder
+from lightning_preempt._io.flatten import Json, is_placeholder
 from lightning_preempt._io.keys import OPTIONAL_KEYS, StateTree, without_our_keys
 from lightning_preempt._io.reader import LoadOptions
-from lightning_preempt._log import printable
+from lightning_preempt._io.rebuild import items_of
+from lightning_preempt._log import listed, printable
 from lightning_preempt._state.module import plain_name
 from lightning_preempt._state.optimizers import has_zero_partitions
 from lightning_preempt._store.store import Store
 
 
-def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[int], None]) -> tuple[Store, list[str]]:
+def export(
+    store: Store, out: Path, prefix: str | None, *, weights_only: bool, advance: Callable[[int], None]
+) -> tuple[Store, list[str]]:
     """Returns the folder of the checkpoint that was written, and what the file lacks."""
-    loaded = load(store, LoadOptions(weights_only, on_progress=advance))
+    select = (lambda tree: _only_weights(tree, prefix or "")) if prefix or out.suffix == ".safetensors" else None
+    loaded = load(store, LoadOptions(weights_only, on_progress=advance, select=select))
     state, partial = without_our_keys(loaded.state), out.with_name(f".{out.name}.{os.getpid()}.partial")
     omissions = _make_ordinary(state) if out.suffix == ".ckpt" and isinstance(state, dict) else []
     try:
@@ -29,7 +33,7 @@ def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[in
         if out.suffix == ".safetensors":
             partial.touch()
             mode = partial.stat().st_mode
-            save_file(_weights(state.get("state_dict", state)), partial, metadata={"format": "pt"})
+            save_file(_weights(state["state_dict"]), partial, metadata={"format": "pt"})
             partial.chmod(mode)  # Safetensors ignores the umask.
         else:
             with open(partial, "wb") as file:
@@ -41,6 +45,23 @@ def export(store: Store, out: Path, *, weights_only: bool, advance: Callable[[in
         if partial.exists():
             partial.unlink()
     return loaded.folder, omissions
+
+
+def _only_weights(tree: Json, prefix: str) -> Json:
+    """The plugin may have saved a bare state_dict."""
+    state_dict = next((node for key, node in items_of(tree) if key == "state_dict"), tree)
+    weights = {plain_name(str(name)): node for name, node in items_of(state_dict)}
+    start = f"{plain_name(prefix.strip('.'))}.".removeprefix(".")
+    if not (chosen := [[name.removeprefix(start), node] for name, node in weights.items() if name.startswith(start)]):
+        depth = max(1, start.count("."))
+        paths = [name.split(".")[:-1] for name in weights]
+        known = sorted(
+            {".".join(path[:n]) + "." for path in paths for n in range(1, depth + 2) if path},
+            key=lambda each: (each.count("."), each),
+        )
+        there = f"These exist: {listed(known, 20, ', ')}" if known else "The weights have no prefix, if there are any."
+        raise ConfigurationError(f"No weight's name begins with {printable(repr(start))}. {there}")
+    return {"dict": [["state_dict", {"dict": chosen}]]}
 
 
 def _make_ordinary(state: StateTree) -> list[str]:
@@ -73,6 +94,6 @@ def _weights(state_dict: dict[str, object]) -> dict[str, torch.Tensor]:
     for name, tensor in state_dict.items():
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.dtype == torch.complex128:
             raise ConfigurationError(f"Safetensors cannot hold {name!r}. Export to a .ckpt file instead.")
-        weights[plain_name(name)] = tensor.clone().contiguous() if id(tensor) in seen else tensor.contiguous()
+        weights[name] = tensor.clone().contiguous() if id(tensor) in seen else tensor.contiguous()
         seen.add(id(tensor))
     return weights

@@ -58,9 +58,14 @@ class Entry:
             return "not finite"
         return "finished" if self.summary.get("finished") else "committed"
 
+    @property
+    def is_milestone(self) -> bool:
+        return bool(self.summary.get("milestone"))
+
     def as_json(self) -> dict[str, object]:
         found = {key: self.summary.get(key) for key in ("epoch", "time")}
-        return {"url": self.folder.url, "step": self.name.step, **found, "bytes": self.size, "state": self.state}
+        marks = {"state": self.state, "milestone": self.is_milestone}
+        return {"url": self.folder.url, "step": self.name.step, **found, "bytes": self.size, **marks}
 
 
 @dataclass
@@ -98,6 +103,15 @@ def find_jobs(store: Store) -> dict[str, ListedJob]:
     if _is_checkpoint(keys):
         raise ConfigurationError(f"{store} is one checkpoint. Give its job's folder, which holds {names.CHECKPOINTS}.")
     raise CheckpointNotFoundError(f"There is no job at or below {store}. Give a dirpath, or a job's folder in it.")
+
+
+def only_job(store: Store) -> ListedJob:
+    jobs = find_jobs(store)
+    if "" not in jobs:
+        raise ConfigurationError(
+            f"{store} is not a job. Give one of those below it, such as {next(iter(jobs.values())).job.store}"
+        )
+    return jobs[""]
 
 
 def find_checkpoints(store: Store) -> list[ListedCheckpoint]:
@@ -139,15 +153,17 @@ def _is_checkpoint(files: Mapping[str, int]) -> bool:
 
 
 def take_inventory(job: Job, history: History) -> Inventory:
-    def look(name: CheckpointName) -> Entry:
+    def look(name: CheckpointName) -> Entry | None:
         entry = Entry(name, job.folder(name), sum(history.files[name].values()), {})
         try:
             entry.summary = checkpoint.read_manifest(entry.folder, history.files[name]).summary
-        except (DamagedCheckpointError, CheckpointNotFoundError, IncompatibleCheckpointError) as error:
+        except CheckpointNotFoundError:
+            return None  # The running job has pruned it.
+        except (DamagedCheckpointError, IncompatibleCheckpointError) as error:
             entry.problem, entry.is_newer_format = str(error), isinstance(error, IncompatibleCheckpointError)
         return entry
 
-    return Inventory(job, history, in_parallel(look, history.committed, PARALLEL_REQUESTS))
+    return Inventory(job, history, list(filter(None, in_parallel(look, history.committed, PARALLEL_REQUESTS))))
 
 
 def find_damage(target: ListedCheckpoint, advance: Callable[[int], None] = lambda size: None) -> list[str]:
@@ -166,6 +182,7 @@ def find_damage(target: ListedCheckpoint, advance: Callable[[int], None] = lambd
             elif job:
                 ChunkStore(job.store).read_chunk(name)
         except DamagedCheckpointError as error:
+            checkpoint.require_not_pruned(folder)
             return str(error)
         return None
 

@@ -7,7 +7,14 @@ from typing import Any
 import click
 
 from lightning_preempt._cli import display, pruning, timeline
-from lightning_preempt._cli.inventory import ListedJob, find_checkpoints, find_damage, find_jobs, take_inventory
+from lightning_preempt._cli.files import Download
+from lightning_preempt._cli.inventory import (
+    find_checkpoints,
+    find_damage,
+    find_jobs,
+    only_job,
+    take_inventory,
+)
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, PreemptError
 from lightning_preempt._log import counted, printable
 from lightning_preempt._manager.progress import lack_of_progress
@@ -47,15 +54,6 @@ def _on_store(command: Callable[..., None]) -> click.Command:
     return main.command()(url(click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)))
 
 
-def _only_job(store: Store) -> ListedJob:
-    jobs = find_jobs(store)
-    if "" not in jobs:
-        raise ConfigurationError(
-            f"{store} is not a job. Give one of those below it, such as {next(iter(jobs.values())).job.store}"
-        )
-    return jobs[""]
-
-
 @_on_store
 def ls(store: Store, as_json: bool) -> None:
     """List a job's checkpoints, or the jobs below a folder."""
@@ -65,6 +63,7 @@ def ls(store: Store, as_json: bool) -> None:
     for path, (job, history) in jobs.items():
         found = take_inventory(job, history)
         newest = found.entries[0].as_json() if found.entries else dict.fromkeys(("step", "epoch", "time"))
+        newest.pop("milestone", None)
         totals = {"checkpoints": len(found.entries), "bytes": sum(entry.size for entry in found.entries)}
         state = "finished" if found.is_finished else "not finished"
         below.append({"job": path, **newest, "url": job.store.url, **totals, "state": state})
@@ -75,7 +74,14 @@ def ls(store: Store, as_json: bool) -> None:
     for rows, last in [(checkpoints, ["url"]), (below, ["checkpoints", "job"])]:
         if rows:
             cells = [
-                [r["step"], r["epoch"], display.size(r["bytes"]), display.age(r["time"]), r["state"], *map(r.get, last)]
+                [
+                    r["step"],
+                    r["epoch"],
+                    display.size(r["bytes"]),
+                    display.age(r["time"]),
+                    display.state(r),
+                    *map(r.get, last),
+                ]
                 for r in rows
             ]
             display.table(["step", "epoch", "size", "age", "state", *last], cells)
@@ -86,7 +92,7 @@ def ls(store: Store, as_json: bool) -> None:
 @_on_store
 def status(store: Store, as_json: bool) -> None:
     """Show where a job stands, and how each of its attempts went."""
-    job, history = _only_job(store)
+    job, history = only_job(store)
     inventory, attempts = take_inventory(job, history), history.recorded_attempts
     report = timeline.status(inventory, job.records(attempts), job.checks(attempts))
     report["no_progress"] = None if inventory.is_finished else lack_of_progress(job, history, inventory.passed_over())
@@ -119,8 +125,9 @@ def verify(store: Store, as_json: bool) -> None:
 @_on_store
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
+@click.option("--prefix", help='Write only the weights under this prefix, such as "model.", and without it.')
 @click.option("--no-weights-only", "runs_code", is_flag=True, help="Let the load run pickled code from the store.")
-def export(store: Store, out: Path, force: bool, runs_code: bool, as_json: bool) -> None:
+def export(store: Store, out: Path, force: bool, prefix: str | None, runs_code: bool, as_json: bool) -> None:
     """Write a checkpoint, or a job's newest valid one, to a .ckpt file, or its weights to a .safetensors file."""
     if out.suffix not in (".ckpt", ".safetensors") or ":/" in str(out):
         raise ConfigurationError("OUT must be a local file whose name ends in .ckpt or .safetensors.")
@@ -130,7 +137,7 @@ def export(store: Store, out: Path, force: bool, runs_code: bool, as_json: bool)
     from lightning_preempt._cli import export as exporting
 
     with display.progress("Fetching", None) as advance:
-        source, omissions = exporting.export(store, out, weights_only=not runs_code, advance=advance)
+        source, omissions = exporting.export(store, out, prefix, weights_only=not runs_code, advance=advance)
     for omission in omissions:
         click.echo(f"Warning: {printable(omission)}", err=True)
     if as_json:
@@ -140,13 +147,44 @@ def export(store: Store, out: Path, force: bool, runs_code: bool, as_json: bool)
 
 
 @_on_store
+@click.argument("out", type=click.Path(file_okay=False, path_type=Path))
+@click.option("--force", is_flag=True, help="Replace files in OUT that differ from the stored ones.")
+def files(store: Store, out: Path, force: bool, as_json: bool) -> None:
+    """Fetch the synced files of a job or of one of its checkpoints, such as its best models, into the folder OUT."""
+    if ":/" in str(out):
+        raise ConfigurationError("OUT must be a local folder.")
+    refuse_unexpanded(out, "OUT")
+    download = Download(store, out.expanduser(), force=force)
+    with display.progress("Fetching", sum(file.size for file in download.files.values())) as advance:
+        damage = download.run(advance)
+    fetched = [str(path) for path in download.files if path not in damage]
+    if as_json:
+        display.as_json({"url": download.folder.url, "files": fetched, "damaged": list(map(str, damage))})
+    else:
+        click.echo("".join(f"{printable(path)}\n" for path in fetched), nl=False)
+        click.echo(f"Fetched {counted(len(fetched), 'file')} from {download.folder}")
+    for path, problem in damage.items():
+        click.echo(f"Error: {printable(str(path))} is damaged in the store: {problem}.", err=True)
+    if damage:
+        raise SystemExit(EXIT_DAMAGE)
+
+
+@_on_store
 @click.option("--keep", type=click.IntRange(1), help="Spare this many of each job's newest checkpoints.")
 @click.option("--older-than", metavar="AGE", help='Spare what is younger than this, such as "7d".')
 @click.option("--finished", is_flag=True, help="Touch only finished jobs. Without --keep, delete them whole.")
 @click.option("--delete-job", is_flag=True, help="Delete the job at URL whole, finished or not.")
+@click.option("--milestones", is_flag=True, help="Do not spare those that keep_every_n_steps has kept.")
 @click.option("--yes", is_flag=True, help="Delete. Without this, only show what would go.")
 def prune(
-    store: Store, keep: int | None, older_than: str | None, finished: bool, delete_job: bool, yes: bool, as_json: bool
+    store: Store,
+    keep: int | None,
+    older_than: str | None,
+    finished: bool,
+    delete_job: bool,
+    milestones: bool,
+    yes: bool,
+    as_json: bool,
 ) -> None:
     """Delete checkpoints at or below URL. A job's newest valid one goes only with the whole job."""
     seconds = None if older_than is None else pruning.parse_age(older_than)
@@ -155,14 +193,18 @@ def prune(
             "Say what to delete: --delete-job alone, or any of --keep, --older-than and --finished."
         )
     inventories = [
-        take_inventory(*listed) for listed in ([_only_job(store)] if delete_job else pruning.jobs_within(store))
+        take_inventory(*listed) for listed in ([only_job(store)] if delete_job else pruning.jobs_within(store))
     ]
     if delete_job:
         plans = [pruning.delete_job(inventories[0])]
     elif finished and keep is None:
-        plans = pruning.delete_finished(inventories, seconds)
+        plans = pruning.delete_finished(inventories, seconds, milestones=milestones)
     else:
-        plans = [pruning.thin_out(each, keep, seconds) for each in inventories if each.is_finished or not finished]
+        plans = [
+            pruning.thin_out(each, keep, seconds, milestones=milestones)
+            for each in inventories
+            if each.is_finished or not finished
+        ]
     doomed: list[dict[str, Any]] = [
         {
             "url": plan.inventory.job.folder(name).url,
@@ -187,6 +229,9 @@ def prune(
         display.table(["synced files", "whole job"], [[display.size(row["synced_bytes"]), row["url"]] for row in whole])
     what = f"{counted(len(doomed), 'checkpoint')} ({display.size(sum(row['bytes'] for row in doomed))})"
     what += f", and with them {counted(len(whole), 'whole job')}" if whole else ""
+    gone = {row["url"] for row in doomed}
+    if spared := sum(each.is_milestone and each.folder.url not in gone for job in inventories for each in job.entries):
+        what += "" if milestones else f", sparing {counted(spared, 'milestone')} without --milestones"
     click.echo(f"Deleted {what}." if yes else f"Would delete {what}. Pass --yes to do it.")
 
 

@@ -62,7 +62,7 @@ def delete_job(inventory: Inventory) -> Plan:
     return Plan(inventory, sorted(inventory.history.files), is_whole_job=True)
 
 
-def delete_finished(inventories: Iterable[Inventory], older_than: float | None) -> list[Plan]:
+def delete_finished(inventories: Iterable[Inventory], older_than: float | None, *, milestones: bool) -> list[Plan]:
     """A job's named trainings go together or not at all, since a retry of its script would repeat a missing one."""
     families: dict[str, list[Inventory]] = defaultdict(list)
     for inventory in inventories:
@@ -75,16 +75,18 @@ def delete_finished(inventories: Iterable[Inventory], older_than: float | None) 
             inventory.is_finished
             and not _has_newer_format(inventory)
             and _is_old(inventory.candidates()[0], older_than)
+            and (milestones or not any(entry.is_milestone for entry in inventory.entries))
         )
 
     return [delete_job(inventory) for family in families.values() if all(map(is_over, family)) for inventory in family]
 
 
-def thin_out(inventory: Inventory, keep: int | None, older_than: float | None) -> Plan:
+def thin_out(inventory: Inventory, keep: int | None, older_than: float | None, *, milestones: bool) -> Plan:
     if _has_newer_format(inventory):
         return Plan(inventory, [])
     counted = [entry for entry in inventory.entries if not entry.problem][: keep or 0]
-    chosen = {entry.name for entry in inventory.entries if entry not in counted and _is_old(entry, older_than)}
+    spared = [*counted, *(entry for entry in inventory.entries if entry.is_milestone and not milestones)]
+    chosen = {entry.name for entry in inventory.entries if entry not in spared and _is_old(entry, older_than)}
     committed = inventory.history.committed
     if chosen:
         line = committed[0].attempt.line  # The newest line may have no commit yet.

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 from lightning_preempt._artifacts.restorer import ArtifactRestorer
+from lightning_preempt._artifacts.trackers import runs_in_use
 from lightning_preempt._checks.fingerprint import Quantity
 from lightning_preempt._checks.verdict import Change
 from lightning_preempt._fit import caveats
@@ -80,6 +81,7 @@ def auto_resume(fit: ProtectedFit) -> Iterator[None]:
         "from_summary": summary,
         "restoring_seconds": time.monotonic() - began,
         "event_files": artifacts.event_files,
+        "trackers": runs_in_use(trainer, settings),
     }
     manager.claim(record, artifacts.uploader() if ranks.rank == 0 else None)
     ranks.start_heartbeat()

@@ -10,12 +10,12 @@ from typing import Any, NamedTuple
 from lightning_preempt._errors import IncompatibleCheckpointError, PreemptError, StoreError
 from lightning_preempt._io import dtensors
 from lightning_preempt._io.assembly import Assembly
-from lightning_preempt._io.flatten import gc_paused
+from lightning_preempt._io.flatten import Json, gc_paused
 from lightning_preempt._io.fragments import FlatPart, Part
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.objects import ScriptClasses
 from lightning_preempt._io.ranks import Ranks
-from lightning_preempt._io.rebuild import distributed_names, rebuild
+from lightning_preempt._io.rebuild import rebuild, tensor_names
 from lightning_preempt._io.relay import Relay
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.manifest import Manifest, checksum
@@ -41,6 +41,7 @@ class LoadOptions:
     ranks: Ranks = field(default_factory=Ranks)
     target: LoadTarget = field(default_factory=LoadTarget)
     on_progress: Callable[[int], None] = lambda size: None  # Gets the size of each file that has arrived.
+    select: Callable[[Json], Json] | None = None  # Cuts the stored tree down. Only what is left of it is fetched.
 
 
 @dataclass
@@ -92,10 +93,13 @@ class _RankLoad:
         state_file, stored = names.state_file(rank), {**manifest.shared, **manifest.private[rank]}
         with _failure_is_no_damage(self._folder):
             self._tree = json.loads(checkpoint.read_file(folder, state_file, self._files[state_file]))
+            if options.select:
+                self._tree = options.select(self._tree)
+                stored = {name: stored[name] for name in tensor_names(self._tree)}
             self._templates: dict[str, dtensors.DTensor] = {}
             parts: dict[str, Part] = {}
             templates = options.target.templates
-            were = distributed_names(self._tree) if templates else set()
+            were = tensor_names(self._tree, ["distributed"]) if templates else set()
             for name, entry in stored.items() if templates else ():
                 template = templates and templates(name, entry.shape, name in were)
                 if isinstance(template, FlatPart):

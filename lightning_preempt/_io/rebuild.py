@@ -8,7 +8,7 @@ import importlib
 import io
 import pathlib
 import pickle
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from types import ModuleType, SimpleNamespace
 from typing import Any
 
@@ -42,11 +42,20 @@ def rebuild(
     return _Rebuilder(tensors, weights_only, classes).decode(tree)
 
 
-def distributed_names(node: Json) -> set[str]:
-    """The tensors that were DTensors."""
+def tensor_names(node: Json, kinds: Collection[str] = ("tensor", "distributed")) -> set[str]:
+    """Those that the tree refers to. The kind "distributed" is for the ones that were sharded."""
     if isinstance(node, dict):
-        return {node["distributed"]} if "distributed" in node else distributed_names(list(node.values()))
-    return set().union(*map(distributed_names, node)) if isinstance(node, list) else set()
+        ((kind, content),) = node.items()
+        if kind in kinds:
+            return {content[0] if kind == "tensor" else content}
+        return tensor_names(content, kinds)
+    return set().union(*(tensor_names(each, kinds) for each in node)) if isinstance(node, list) else set()
+
+
+def items_of(node: Json) -> _Items:
+    """Those of a stored mapping, still undecoded. Anything else has none."""
+    kinds: Mapping[str, Any] = node if isinstance(node, dict) else {}
+    return list(kinds.get("dict") or kinds.get("ordered_dict", [[]])[0])
 
 
 def dtype_named(name: str) -> torch.dtype:

@@ -8,37 +8,23 @@ It acts only for a Trainer that has our plugin, and goes when the last plugin do
 import importlib
 import re
 import sys
-import weakref
 from collections.abc import Callable
 from typing import TYPE_CHECKING, Any
 
-from lightning_preempt._patches import Patches
+from lightning_preempt._patches import Patches, SharedPatches
 
 if TYPE_CHECKING:
     from lightning.pytorch.trainer.connectors.checkpoint_connector import _CheckpointConnector
 
 
-class _LastLookup:
-    """The patch is in place while this lives."""
-
-    def __init__(self) -> None:
-        patches = Patches()
-        weakref.finalize(self, patches.close)
-        for package in {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
-            connector = importlib.import_module(
-                f"{package}.trainer.connectors.checkpoint_connector"
-            )._CheckpointConnector
-            patches.set(connector, "_parse_ckpt_path", _finding_ours(connector._parse_ckpt_path))
+def patch_last_lookup() -> SharedPatches:
+    return SharedPatches.hold(_apply)
 
 
-_in_place: "weakref.WeakSet[_LastLookup]" = weakref.WeakSet()
-
-
-def patch_last_lookup() -> object:
-    """Keep the result for as long as the patch is needed."""
-    lookup = next(iter(_in_place), None) or _LastLookup()
-    _in_place.add(lookup)
-    return lookup
+def _apply(patches: Patches) -> None:
+    for package in {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
+        connector = importlib.import_module(f"{package}.trainer.connectors.checkpoint_connector")._CheckpointConnector
+        patches.set(connector, "_parse_ckpt_path", _finding_ours(connector._parse_ckpt_path))
 
 
 def _finding_ours(parse: Callable[..., object]) -> Callable[..., object]:

@@ -247,6 +247,9 @@ class CheckpointManager:
             attempts = self.job.attempts_only()
             launches.extend(attempts.launches)
             self._check_claim(attempts.recorded_attempts, name, manifest)
+            last_step = self._last_summary.get("step", self._claim.get("step", 0))
+            if (every := self._settings.keep_every_n_steps) and name.step // every > last_step // every:
+                manifest.summary["milestone"] = True
             if manifest.summary.get("infinite") and self._last_summary.get("infinite"):
                 # Steps with infinite weights that give no NaN show that those are meant.
                 manifest.summary["finite"] = self._last_summary["finite"] or name.step > self._last_summary["step"]

@@ -6,6 +6,8 @@ from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.history import History
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.names import Attempt, CheckpointName
+from lightning_preempt._store.store import PARALLEL_REQUESTS
+from lightning_preempt._store.threads import in_parallel
 
 
 def prune(job: Job, newest: CheckpointName, keep_last: int, passed_over: Collection[CheckpointName]) -> None:
@@ -53,7 +55,9 @@ def _replaced(
 ) -> list[CheckpointName]:
     usable = dict.fromkeys(name for name in history.candidates(newest.fit) if name not in passed_over)
     healthy = next((name for name in usable if name <= newest and job.retention_info(name, history).is_finite), None)
-    return expendable(history.files, usable, newest, keep_last, healthy)
+    old = expendable(history.files, usable, newest, keep_last, healthy)
+    infos = in_parallel(lambda name: job.retention_info(name, history), old, PARALLEL_REQUESTS, ramp_seconds=0.05)
+    return [name for name, info in zip(old, infos, strict=True) if not (info.is_milestone and name in usable)]
 
 
 def expendable(

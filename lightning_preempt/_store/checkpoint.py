@@ -10,6 +10,7 @@ from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError
 from lightning_preempt._store.threads import in_parallel
 
 T = TypeVar("T")
+_IF_PRUNED = "Take a newer one, or have the job keep more with keep_last or keep_every_n_steps."
 
 
 def commit(folder: Store, manifest: Manifest) -> None:
@@ -40,7 +41,9 @@ def read_manifest(folder: Store, sizes: Mapping[str, int] | None = None, *, chec
     A whole manifest is enough without the marker, which a copy may have left out for being empty.
     """
     sizes = sizes or folder.list()
-    absent = CheckpointNotFoundError(f"{folder} holds no committed checkpoint: it was deleted, or never finished.")
+    absent = CheckpointNotFoundError(
+        f"{folder} holds no committed checkpoint: it was pruned, or never finished. {_IF_PRUNED}"
+    )
     if not _may_be_committed(sizes):
         raise absent
     try:
@@ -88,9 +91,14 @@ def _verified(folder: Store, name: str, read: Callable[[], T]) -> T:
 
 
 def _missing(folder: Store, name: str) -> Exception:
-    if _may_be_committed(folder.list()):
-        return DamagedCheckpointError(f"{name} is missing")
-    return CheckpointNotFoundError(f"{folder} was deleted while it was being read.")
+    require_not_pruned(folder)
+    return DamagedCheckpointError(f"{name} is missing")
+
+
+def require_not_pruned(folder: Store) -> None:
+    """Call before taking a missing file for damage."""
+    if not _may_be_committed(folder.list()):
+        raise CheckpointNotFoundError(f"{folder} was pruned while it was being read. {_IF_PRUNED}")
 
 
 def _may_be_committed(files: Collection[str]) -> bool:

@@ -58,7 +58,13 @@ class ChunkStore:
                     return data
         raise DamagedCheckpointError(f"{names.FILES}/{chunk} is missing or does not match its checksum")
 
-    def fetch(self, file: SyncedFile, path: str, install: Callable[[str, str], None]) -> None:
+    def fetch(
+        self,
+        file: SyncedFile,
+        path: str,
+        install: Callable[[str, str], None],
+        advance: Callable[[int], None] = lambda size: None,
+    ) -> None:
         """Only once all of the file has arrived is `install` called, to put it from beside `path` in its place."""
         os.makedirs(os.path.dirname(path), exist_ok=True)
         partial = os.path.join(os.path.dirname(path), f".{secrets.token_hex(4)}{PARTIAL_SUFFIX}")
@@ -68,7 +74,8 @@ class ChunkStore:
             ) as out:
                 for start in range(0, len(file.chunks), PARALLEL_REQUESTS):
                     chunks = file.chunks[start : start + PARALLEL_REQUESTS]
-                    out.writelines(in_parallel(self.read_chunk, chunks, PARALLEL_REQUESTS))
+                    for data in in_parallel(self.read_chunk, chunks, PARALLEL_REQUESTS):
+                        advance(out.write(data))
             install(partial, path)
         finally:
             with suppress(FileNotFoundError):

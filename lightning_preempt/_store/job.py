@@ -26,6 +26,7 @@ class _RetentionInfo(NamedTuple):
     is_finite: bool = False
     chunks: Collection[str] | None = ()  # `None` where we cannot tell.
     is_newer_format: bool = False
+    is_milestone: bool = False
 
 
 class AttemptEnd(AttemptTotals, total=False):
@@ -46,7 +47,7 @@ class AttemptCheck(TypedDict, total=False):
 AttemptStart = TypedDict(
     "AttemptStart",
     {"step": int, "name": str | None, "restoring_seconds": float, "event_files": list[str], "time": float, "ranks": int,
-     "from": str | None, "from_summary": Summary},
+     "from": str | None, "from_summary": Summary, "trackers": dict[str, str]},
     total=False,
 )  # fmt: skip
 Records = dict[Attempt, tuple[AttemptStart, AttemptEnd]]  # Either is empty where it is missing or torn.
@@ -137,7 +138,9 @@ class Job:
         return {}
 
     def note_manifest(self, name: CheckpointName, manifest: Manifest) -> None:
-        self._retention_info[name] = _RetentionInfo(manifest.is_finite, manifest.chunks)
+        self._retention_info[name] = _RetentionInfo(
+            manifest.is_finite, manifest.chunks, is_milestone=bool(manifest.summary.get("milestone"))
+        )
 
     def retention_info(self, name: CheckpointName, history: History) -> _RetentionInfo:
         if name not in self._retention_info:

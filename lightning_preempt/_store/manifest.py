@@ -72,6 +72,7 @@ class Summary(TypedDict, total=False):
     step: int
     epoch: int
     finished: bool
+    milestone: bool
     trained_seconds: float
     attempt: AttemptTotals
     finite: bool  # Weights that training has gone on from count as finite, even if some are infinite.

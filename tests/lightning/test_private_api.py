@@ -16,6 +16,7 @@ LISTED = set(re.findall(r"\b_\w+", str(private_api.PRIVATE_NAMES)))
 TORCH_OR_OURS = {
     "_prctl_pr_set_pdeathsig",
     "_find_last",
+    "_before_loggers",
     "_config",
     "_create_experiment",
     "_buffers",

@@ -18,6 +18,9 @@ os.environ.update(
     RAY_USAGE_STATS_ENABLED="0",
     HF_HUB_OFFLINE="1",
     HF_HUB_DISABLE_TELEMETRY="1",
+    MLFLOW_DISABLE_TELEMETRY="true",
+    WANDB_MODE="offline",
+    WANDB_ERROR_REPORTING="false",
     LITDATA_DISABLE_VERSION_CHECK="1",
     GLOO_SOCKET_IFNAME="lo0" if sys.platform == "darwin" else "lo",
 )
