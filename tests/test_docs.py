@@ -54,7 +54,7 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.exists()
         if heading:
-            assert f"# {heading.replace('-', ' ')}\n" in target.read_text().lower()
+            assert f"# {heading.replace('-', ' ')}\n" in target.read_text().lower().replace("&", "")
 
 
 def test_every_argument_is_documented():
