@@ -156,7 +156,9 @@ class ShardedCheckpointIO(CheckpointIO):
         )
         if found.checkpoint and found.name:
             before = next(map(job.folder, filter(found.name.replaces, found.history.committed)), None)
-            self._writer.continue_from(found.checkpoint.folder, found.checkpoint.manifest, before)
+            self._writer.continue_from(
+                found.checkpoint.folder, found.checkpoint.manifest, before, is_trusted=not found.damaged
+            )
         return found
 
     # The plugin's own bookkeeping.

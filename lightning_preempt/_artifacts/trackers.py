@@ -2,7 +2,6 @@
 
 import weakref
 from collections import Counter
-from contextlib import suppress
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import StoreError
@@ -38,7 +37,7 @@ def join_runs(trainer: Trainer, settings: Settings) -> None:
         elif tracker.join(run):
             log.info(printable(f"{kind} goes on with run {run}."))
         else:
-            log.warning(printable(f"{kind} starts a new run, because the earlier attempt's, {run}, is gone."))
+            log.warning(printable(f"{kind} starts a new run, because the earlier attempt's, {run}, cannot be opened."))
 
 
 def runs_in_use(trainer: Trainer, settings: Settings) -> dict[str, str]:
@@ -48,7 +47,7 @@ def runs_in_use(trainer: Trainer, settings: Settings) -> dict[str, str]:
 
 
 def _earlier_run(settings: Settings, key: str) -> str | None:
-    with suppress(StoreError):  # `setup` is about to report that.
+    try:
         job = Job(Store.open(settings.job_url, settings.storage_options).with_few_retries())
         history = job.attempts_only()
         attempts = [each for each in reversed(history.recorded_attempts) if each.line == history.line]
@@ -56,4 +55,6 @@ def _earlier_run(settings: Settings, key: str) -> str | None:
             for start, _ in job.records(some).values():
                 if run := start.get("trackers", {}).get(key):
                     return str(run)
+    except StoreError as error:
+        log.warning(f"The logger starts a new run, because an earlier attempt's cannot be looked up. {error}")
     return None

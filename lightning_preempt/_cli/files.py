@@ -19,7 +19,7 @@ class Download:
     """Making one checks all that can be checked before anything is written."""
 
     def __init__(self, store: Store, out: Path, *, force: bool) -> None:
-        job, self.folder = _job_and_checkpoint(store)
+        job, (self.folder, *self.other_trainings) = _job_and_checkpoints(store)
         self._chunks = ChunkStore(job)
         self.files: dict[Path, SyncedFile] = {}
         taken: list[str] = []
@@ -60,13 +60,17 @@ def _synced(folder: Store) -> SyncedFolders:
         raise DamagedCheckpointError(f"Checkpoint {folder} is damaged: {error}.") from None
 
 
-def _job_and_checkpoint(store: Store) -> tuple[Store, Store]:
-    if within := re.fullmatch(f"(.+)/{names.CHECKPOINTS}/[^/]+", store.url):
-        return Store.open(within[1], store.storage_options), store
+def _job_and_checkpoints(store: Store) -> tuple[Store, list[Store]]:
+    """For a job's URL, the newest checkpoint of each of its trainings, and the newest of all first."""
+    if job_url := names.job_url_of(store.url):
+        return Store.open(job_url, store.storage_options), [store]
     inventory = take_inventory(*only_job(store))
     if not (entries := inventory.candidates() or inventory.entries):
         raise CheckpointNotFoundError(f"{store} has no checkpoint yet.")
-    return store, entries[0].folder
+    newest: dict[int, Store] = {}
+    for entry in entries:
+        newest.setdefault(entry.name.fit, entry.folder)
+    return store, list(newest.values())
 
 
 def _folder_name(key: str, taken: Collection[str]) -> str:

@@ -156,7 +156,9 @@ def take_inventory(job: Job, history: History) -> Inventory:
     def look(name: CheckpointName) -> Entry | None:
         entry = Entry(name, job.folder(name), sum(history.files[name].values()), {})
         try:
-            entry.summary = checkpoint.read_manifest(entry.folder, history.files[name]).summary
+            manifest = checkpoint.read_manifest(entry.folder, history.files[name], check_sizes=False)
+            entry.summary = manifest.summary
+            checkpoint.check_all_sizes(entry.folder, history.files[name], manifest)
         except CheckpointNotFoundError:
             return None  # The running job has pruned it.
         except (DamagedCheckpointError, IncompatibleCheckpointError) as error:

@@ -163,6 +163,8 @@ def files(store: Store, out: Path, force: bool, as_json: bool) -> None:
     else:
         click.echo("".join(f"{printable(path)}\n" for path in fetched), nl=False)
         click.echo(f"Fetched {counted(len(fetched), 'file')} from {download.folder}")
+    for other in download.other_trainings:
+        click.echo(f"The job has another training. For its files, give {other}", err=True)
     for path, problem in damage.items():
         click.echo(f"Error: {printable(str(path))} is damaged in the store: {problem}.", err=True)
     if damage:

@@ -197,7 +197,7 @@ class SaveController:
         stall_seconds = time.monotonic() - began
 
         def start_upload() -> None:
-            if self._is_stopping:
+            if self._is_stopping or self._monitor.level() >= PreemptionLevel.REQUEUE:
                 pending.hurry()
             elif self._monitor.level():
                 pending.speed_up()

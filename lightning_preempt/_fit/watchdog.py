@@ -45,7 +45,7 @@ class Watchdog:
             self._monitor.signals.poll()
             polls += 1
             if self._monitor.level() and (controller := self._controller()) and (save := controller.manager.pending):
-                save.speed_up()
+                (save.hurry if self._monitor.level() >= PreemptionLevel.REQUEUE else save.speed_up)()
             if self._monitor.level() < PreemptionLevel.REQUEUE and polls % _POLLS_PER_LISTENING:
                 continue
             reason = self._talk_to_ranks()

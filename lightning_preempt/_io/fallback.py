@@ -1,6 +1,5 @@
 """Loads the newest valid checkpoint, and passes over damaged ones with all ranks in step."""
 
-import re
 from dataclasses import dataclass, field
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, StoreError
@@ -121,6 +120,6 @@ def load(store: Store, options: LoadOptions) -> Checkpoint:
 
 def _is_checkpoint(store: Store) -> bool:
     """By its name too, so that one which has been pruned is reported as such."""
-    if re.search(f"/{names.CHECKPOINTS}/[^/]+$", store.url) and CheckpointName.parse(store.url.rpartition("/")[2]):
+    if names.job_url_of(store.url):
         return True
     return any(key in (names.MARKER, names.MANIFEST) or names.is_data_file(key) for key in store.list())

@@ -53,8 +53,7 @@ class PendingSave:
 
     def wait(self, seconds: float | None = None) -> bool:
         """Tells whether the save is no longer running. One that was never started is not."""
-        if seconds != 0:
-            self.speed_up()
+        self.speed_up()
         with self._changed:
             return self._changed.wait_for(lambda: not self._status.is_running, seconds)
 

@@ -16,7 +16,7 @@ from lightning_preempt._io.fingerprint import as_integers
 from lightning_preempt._io.plan import PlannedPiece, region
 
 _ALIGNMENT = 64
-_SMALL_BYTES = 64 << 10  # Below this, making two views costs more than the copy.
+_VIEW_BYTES = 64 << 10  # Below this, making two views costs more than the copy.
 _SAFETENSORS_DTYPES = {
     torch.bool: "BOOL",
     torch.uint8: "U8",
@@ -104,7 +104,7 @@ class StagingBuffer:
                 StagedShard(pieces, [each.dtype for each in sources], self._memory[start : start + size].data)
             )
             for piece, source in zip(pieces, sources, strict=True):
-                is_small = (length := piece.size) == source.nbytes < _SMALL_BYTES and piece.tensor not in deferred
+                is_small = (length := piece.size) == source.nbytes < _VIEW_BYTES and piece.tensor not in deferred
                 if is_small and source.is_cpu and source.is_contiguous() and (origin := source.data_ptr()):
                     ctypes.memmove(address + start, origin, length)
                 else:

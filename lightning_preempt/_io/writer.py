@@ -1,6 +1,7 @@
 """The background half of a save: each rank checksums and uploads its shards, and rank 0 commits."""
 
 import json
+import math
 import time
 from collections import deque
 from collections.abc import Callable
@@ -57,13 +58,16 @@ class Writer:
         self._ranks = ranks
         self._sources = deque[Callable[[], _Sources]](maxlen=2)  # Of the last two commits.
 
-    def continue_from(self, resumed: Store, manifest: Manifest, before_it: Store | None) -> None:
-        """Lets the first two saves copy from what an earlier attempt has stored."""
+    def continue_from(self, resumed: Store, manifest: Manifest, before_it: Store | None, *, is_trusted: bool) -> None:
+        """Lets the first two saves copy from what an earlier attempt has stored.
+
+        Damage in the checkpoint after `resumed` may have come from the one before it, which is then not trusted.
+        """
 
         def two_back() -> _Sources:
             with suppress(PreemptError):
                 if before_it:
-                    return _sources_in(before_it, checkpoint.read_manifest(before_it))
+                    return _sources_in(before_it, checkpoint.read_manifest(before_it), needs_check=not is_trusted)
             return _sources_in(resumed, manifest, needs_check=True)
 
         if manifest.versions:
@@ -72,14 +76,17 @@ class Writer:
     def write(
         self, shards: RankShards, folder: Store, summary: Summary, save: PendingSave, before_commit: BeforeCommit
     ) -> Manifest | None:
-        """Commits once every rank has reported, or raises on all ranks alike. Only rank 0 gets the manifest."""
+        """Commits once every rank has reported, or raises on all ranks alike. Only rank 0 gets the manifest.
+
+        A rank is waited for as long as it lives, since an upload may outlast the time limit of a collective.
+        """
         ranks, topic, others = self._ranks, folder.url.rpartition("/")[2], range(1, self._ranks.size)
         stored: _Sources = {}
         mine = _result_or_error(lambda: self._upload(shards, folder, save, stored))
 
         def commit() -> Manifest:
-            theirs = [cast(_UploadReport | PreemptError, ranks.receive(topic, rank)) for rank in others]
-            manifest = _manifest(shards.table(is_shared=True), [mine, *theirs], summary)
+            theirs = [cast(_UploadReport | PreemptError, ranks.receive(topic, rank, math.inf)) for rank in others]
+            manifest = _manifest(shards.table(is_shared=True), list(map(_unwrap, [mine, *theirs])), summary)
             before_commit(manifest)
             manifest.summary["time"] = time.time()
             checkpoint.commit(folder, manifest)
@@ -91,7 +98,7 @@ class Writer:
                 ranks.send(topic, rank, outcome if isinstance(outcome, PreemptError) else None)
         else:
             ranks.send(topic, 0, mine)
-            outcome = cast(PreemptError | None, ranks.receive(topic, 0))
+            outcome = cast(PreemptError | None, ranks.receive(topic, 0, math.inf))
         if isinstance(outcome, PreemptError):
             raise outcome
         self._sources.append(lambda: stored)
@@ -159,11 +166,15 @@ def _result_or_error(function: Callable[[], T]) -> T | PreemptError:
         return PreemptError(f"The save failed with {error!r}.")
 
 
-def _manifest(shared: TensorTable, reports: list[_UploadReport | PreemptError], summary: Summary) -> Manifest:
+def _unwrap(result: _UploadReport | PreemptError) -> _UploadReport:
+    if isinstance(result, PreemptError):
+        raise result
+    return result
+
+
+def _manifest(shared: TensorTable, reports: list[_UploadReport], summary: Summary) -> Manifest:
     manifest = Manifest({**summary, "finite": True}, {}, shared, [])
     for report in reports:
-        if isinstance(report, PreemptError):
-            raise report
         manifest.versions.update(sorted(report.versions.items()))
         manifest.summary["finite"] &= report.finite
         manifest.files.update(sorted(report.files.items()))
@@ -171,9 +182,9 @@ def _manifest(shared: TensorTable, reports: list[_UploadReport | PreemptError], 
         shared.update({name: tensor for name, tensor in report.parts.items() if name not in shared})
         for name, piece in sorted(report.pieces):
             (report.private if name in report.private else shared)[name].pieces.append(piece)
-    if len({getattr(report, "replicas", 0) for report in reports} - {0}) > 1:
+    if len({report.replicas for report in reports} - {0}) > 1:
         raise StateChangedError("the ranks' weights or optimizer states were no longer equal")
-    if not manifest.is_finite and not any(getattr(report, "has_nan", False) for report in reports):
+    if not manifest.is_finite and not any(report.has_nan for report in reports):
         manifest.summary["infinite"] = True
     for name, tensor in shared.items():
         if not tensor.is_filled:

@@ -28,7 +28,7 @@ class Tracker:
         raise NotImplementedError
 
     def join(self, run: str) -> bool:
-        """Makes the logger go on with that run once it starts. Tells whether that run is still there."""
+        """Makes the logger go on with that run. Tells whether it could."""
         raise NotImplementedError
 
 
@@ -46,8 +46,15 @@ class Wandb(Tracker):
         return any(map(options.get, ("id", "resume_from", "fork_from"))) or "WANDB_RUN_ID" in os.environ
 
     def join(self, run: str) -> bool:
-        self.logger._id = run
-        self.logger._wandb_init.update(id=run, resume="allow")
+        options = self.logger._wandb_init
+        before, self.logger._id = dict(options), run
+        options.update(id=run, resume="allow")
+        try:
+            self.logger.experiment  # noqa: B018  (It starts the run.)
+        except sys.modules["wandb"].Error:  # It refuses the ID of a deleted run, which would block every retry.
+            self.logger._id = None
+            options.update(before)
+            return False
         return True
 
 
@@ -72,40 +79,61 @@ class Mlflow(Tracker):
             return False
         if stored.info.lifecycle_stage != "active":
             return False
-        client.update_run(run, status="RUNNING")
-        self.logger._run_id, patches = run, Patches()  # For the client's life, since `test` logs the parameters again.
-        last_steps = {metric.key: metric.step for metric in stored.data.to_proto().metrics}
-
-        def is_new(metric: Any) -> bool:
-            """MLflow would show a repeated step twice."""
-            if metric.step > last_steps.get(metric.key, -1):
-                last_steps.pop(metric.key, None)
-            return metric.key not in last_steps or not metric.step
-
-        # A parameter cannot be changed, and one such as the output folder differs in every attempt.
-        def log_batch(
-            log: Callable[..., object],
-            run_id: str,
-            metrics: Iterable[Any] = (),
-            params: Iterable[Any] = (),
-            *args: object,
-            **kwargs: object,
-        ) -> object:
-            if run_id == run:
-                metrics, params = (
-                    filter(is_new, metrics),
-                    (each for each in params if each.key not in stored.data.params),
-                )
-            return log(run_id, list(metrics), list(params), *args, **kwargs)
-
-        def log_param(
-            log: Callable[..., object], run_id: str, key: str, value: object, *args: object, **kwargs: object
-        ) -> object:
-            return log(run_id, key, stored.data.params.get(key, value) if run_id == run else value, *args, **kwargs)
-
-        patches.wrap(client, "log_batch", log_batch)
-        patches.wrap(client, "log_param", log_param)
+        self.logger._run_id = run
+        _JoinedMlflowRun(client, stored)
         return True
+
+
+class _JoinedMlflowRun:
+    """Keeps a client from logging again what the run has. For the client's life, since `test` logs parameters too."""
+
+    def __init__(self, client: Any, stored: Any) -> None:
+        self._client, self._id, self._parameters = client, stored.info.run_id, stored.data.params
+        self._last_steps = {metric.key: metric.step for metric in stored.data.to_proto().metrics}
+        self._histories: dict[str, set[tuple[int, float]]] = {}
+        self._is_finished = stored.info.status == "FINISHED"  # Until something is added: the launch may be refused.
+        if not self._is_finished:
+            client.update_run(self._id, status="RUNNING")
+        patches = Patches()
+        patches.wrap(client, "log_batch", self._log_batch)
+        patches.wrap(client, "log_param", self._log_param)
+        patches.wrap(client, "set_terminated", self._set_terminated)
+
+    def _is_new(self, metric: Any) -> bool:
+        """MLflow would show a repeated point twice. Another value at the same step is news, as after a rollback."""
+        if metric.step > self._last_steps.get(metric.key, -1):
+            return True
+        if metric.key not in self._histories:
+            history = self._client.get_metric_history(self._id, metric.key)
+            self._histories[metric.key] = {(each.step, each.value) for each in history}
+        return (metric.step, metric.value) not in self._histories[metric.key]
+
+    # A parameter cannot be changed, and one such as the output folder differs in every attempt.
+    def _log_batch(
+        self,
+        log: Callable[..., object],
+        run_id: str,
+        metrics: Iterable[Any] = (),
+        params: Iterable[Any] = (),
+        *args: object,
+        **kwargs: object,
+    ) -> object:
+        if run_id == self._id:
+            metrics = list(filter(self._is_new, metrics))
+            params = [each for each in params if each.key not in self._parameters]
+            if metrics and self._is_finished:
+                self._is_finished = False
+                self._client.update_run(run_id, status="RUNNING")
+        return log(run_id, metrics, params, *args, **kwargs)
+
+    def _log_param(
+        self, log: Callable[..., object], run_id: str, key: str, value: object, *args: object, **kwargs: object
+    ) -> object:
+        return log(run_id, key, self._parameters.get(key, value) if run_id == self._id else value, *args, **kwargs)
+
+    def _set_terminated(self, terminate: Callable[..., object], run_id: str, *args: object, **kwargs: object) -> None:
+        if not (run_id == self._id and self._is_finished):
+            terminate(run_id, *args, **kwargs)
 
 
 TRACKERS: dict[str, type[Tracker]] = {"WandbLogger": Wandb, "MLFlowLogger": Mlflow}

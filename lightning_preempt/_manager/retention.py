@@ -28,7 +28,7 @@ def tidy(
     passed_over: Collection[CheckpointName],
 ) -> None:
     """Call once `attempt` has claimed the job. Does the pruning that earlier attempts did not live to do."""
-    ended = sorted(each for each in history.attempts if each < attempt)[:-1]  # The previous one may be alive.
+    ended = history.ended_before(attempt)
     doomed = set(history.abandoned(attempt))
     if resumed:
         doomed.update(_replaced(job, history, resumed, keep_last, passed_over))

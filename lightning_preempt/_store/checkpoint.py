@@ -53,9 +53,14 @@ def read_manifest(folder: Store, sizes: Mapping[str, int] | None = None, *, chec
         raise IncompatibleCheckpointError(f"Cannot read {folder}: {error}.") from None
     except DamagedCheckpointError as error:
         raise (error if names.MARKER in sizes else absent) from None
-    for name, file in manifest.files.items() if check_sizes else ():
-        check_size(folder, sizes, name, file)
+    if check_sizes:
+        check_all_sizes(folder, sizes, manifest)
     return manifest
+
+
+def check_all_sizes(folder: Store, sizes: Mapping[str, int], manifest: Manifest) -> None:
+    for name, file in manifest.files.items():
+        check_size(folder, sizes, name, file)
 
 
 def check_size(folder: Store, sizes: Mapping[str, int], name: str, file: File) -> None:

@@ -43,9 +43,13 @@ class History:
         return self.files.keys() - {*self._with(names.MANIFEST), *self._with(names.MARKER)}
 
     def abandoned(self, attempt: Attempt) -> list[CheckpointName]:
-        """The torn saves from before `attempt`, but for those of the previous one, which may still be at work."""
-        ended = sorted(each for each in self.attempts if each < attempt)[:-1]
+        """The torn saves that no attempt will finish."""
+        ended = self.ended_before(attempt)
         return sorted(name for name in self.torn() if name.attempt in ended)
+
+    def ended_before(self, attempt: Attempt) -> list[Attempt]:
+        """Oldest first, and without the previous one, which may still be at work."""
+        return sorted(each for each in self.attempts if each < attempt)[:-1]
 
     @property
     def attempts(self) -> set[Attempt]:

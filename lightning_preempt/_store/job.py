@@ -28,6 +28,11 @@ class _RetentionInfo(NamedTuple):
     is_newer_format: bool = False
     is_milestone: bool = False
 
+    @classmethod
+    def of(cls, manifest: Manifest, *, is_whole: bool) -> "_RetentionInfo":
+        is_milestone = bool(manifest.summary.get("milestone"))
+        return cls(is_whole and manifest.is_finite, manifest.chunks, is_milestone=is_milestone)
+
 
 class AttemptEnd(AttemptTotals, total=False):
     """The record of how an attempt ended."""
@@ -138,18 +143,22 @@ class Job:
         return {}
 
     def note_manifest(self, name: CheckpointName, manifest: Manifest) -> None:
-        self._retention_info[name] = _RetentionInfo(
-            manifest.is_finite, manifest.chunks, is_milestone=bool(manifest.summary.get("milestone"))
-        )
+        self._retention_info[name] = _RetentionInfo.of(manifest, is_whole=True)
 
     def retention_info(self, name: CheckpointName, history: History) -> _RetentionInfo:
         if name not in self._retention_info:
+            folder, sizes, manifest = self.folder(name), history.files[name], None
             try:
-                self.note_manifest(name, checkpoint.read_manifest(self.folder(name), history.files[name]))
+                manifest = checkpoint.read_manifest(folder, sizes, check_sizes=False)
+                checkpoint.check_all_sizes(folder, sizes, manifest)
+                self.note_manifest(name, manifest)
             except CheckpointNotFoundError:
                 return _RetentionInfo(chunks=None)  # Pruned since the listing, so there is a newer one that we lack.
             except DamagedCheckpointError:
-                self._retention_info[name] = _RetentionInfo()
+                # A milestone has no successor, and someone may yet mend it.
+                self._retention_info[name] = (
+                    _RetentionInfo.of(manifest, is_whole=False) if manifest else _RetentionInfo()
+                )
             except IncompatibleCheckpointError:
                 self._retention_info[name] = _RetentionInfo(chunks=None, is_newer_format=True)
         return self._retention_info[name]

@@ -92,3 +92,9 @@ def new_launch() -> str:
 
 def is_launch(name: str) -> bool:
     return bool(_LAUNCH.fullmatch(name))
+
+
+def job_url_of(url: str) -> str | None:
+    """Of the job that a checkpoint's URL lies in."""
+    within = re.fullmatch(f"(.+)/{CHECKPOINTS}/([^/]+)", url, re.DOTALL)
+    return within[1] if within and CheckpointName.parse(within[2]) else None

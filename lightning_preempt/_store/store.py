@@ -6,6 +6,7 @@ import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TypeVar
 
 import tenacity
@@ -86,12 +87,15 @@ class Store:
         self.backend.pin(self.url)
 
     def answers(self, seconds: float) -> bool:
-        """Whether a small write gets through."""
-        probes, token = replace(self / names.PROBES, retries=RetryPolicy(seconds, tries=1)), secrets.token_hex(8)
-        with suppress(StoreError):
-            probes.put(token)
-            in_background(lambda: probes.delete(token))
-            return True
+        """Whether a small write gets through in that time. A store that is throttling refuses some."""
+        token, deadline = secrets.token_hex(8), time.monotonic() + seconds
+        while (left := deadline - time.monotonic()) > 0:
+            probes = replace(self / names.PROBES, retries=RetryPolicy(left, tries=1))
+            with suppress(StoreError):
+                probes.put(token)
+                in_background(partial(probes.delete, token))
+                return True
+            time.sleep(seconds / 20)
         return False
 
     def reporting_retries(self, on_retry: Callable[[], None]) -> "Store":

@@ -14,6 +14,7 @@ from lightning_preempt._io import plan
 from lightning_preempt._store.backends import Folder
 from tests.cli.test_command import run
 from tests.support.damage import contents, flip, folders
+from tests.support.processes import Launch
 from tests.support.training import JOB, Model, Script
 
 
@@ -71,6 +72,16 @@ def test_damaged_file_is_named_and_the_rest_are_fetched(job, tmp_path):
     flip(next(path for path, data in contents(job / "_files").items() if data == b"a/samples/run.sh"))
     assert "run.sh is damaged" in run("files", job, tmp_path / "out", code=1)
     assert len(contents(tmp_path / "out")) == 3
+
+
+def test_other_trainings_of_the_job_are_named(stored, tmp_path):
+    Launch(lambda: [Script().main(tmp_path, sync_dirs=[stored / each / "samples"]) for each in "ab"]).ok()
+    said = run("files", tmp_path / JOB, tmp_path / "second")
+    run("files", said.split("For its files, give ")[1].strip(), tmp_path / "first")
+    assert [list(contents(tmp_path / each).values()) for each in ("first", "second")] == [
+        [b"a/samples/run.sh"],
+        ["b/samples/deep/[red]é.txt".encode()],
+    ]
 
 
 def test_job_without_synced_files_says_so(tmp_path):

@@ -32,6 +32,15 @@ def test_damaged_milestone_is_replaced_by_the_next_at_or_after_its_multiple(tmp_
     assert steps(tmp_path) == [15, 14, 12]
 
 
+def test_older_milestone_that_lacks_a_file_is_left_to_be_mended(tmp_path):
+    save(start_attempt(tmp_path, **MILESTONES)[0], 10, 11, 12)
+    (folders(tmp_path)[-1] / "rank0-shared0.safetensors").unlink()
+    save(start_attempt(tmp_path, **MILESTONES)[0], 13, 14)
+    run("prune", tmp_path, "--keep=1", "--yes")
+    listed = run("ls", tmp_path / JOB, "--json")["checkpoints"]
+    assert [(each["step"], each["state"]) for each in listed] == [(14, "committed"), (10, "damaged")]
+
+
 def test_ls_marks_milestones_and_prune_spares_them_unless_asked(tmp_path):
     Script().launch(tmp_path, every_n_train_steps=2, keep_every_n_steps=5).ok()
     listed = run("ls", tmp_path / JOB, "--json")["checkpoints"]

@@ -1,5 +1,6 @@
 """A signal ends the job in time, wherever it finds the training thread."""
 
+import itertools
 import os
 import pty
 import signal
@@ -110,16 +111,25 @@ def test_silent_store_is_given_up(tmp_path, ranks, silent_on):
     assert steps(tmp_path) == [3]
 
 
-def test_slow_store_that_answers_is_waited_for(tmp_path):
-    probes = []
+@pytest.mark.parametrize("is_throttling", [False, True])
+def test_slow_store_that_answers_is_waited_for(tmp_path, is_throttling):
+    probes, tries = [], itertools.count()
 
     def slowly(path):
         if "_probes" in path:
+            if is_throttling and next(tries) % 3 < 2:
+                raise ConnectionResetError
             probes.append(path)
         elif path.endswith(".safetensors"):
             wait_until(lambda: len(probes) > 8)  # That is well past the limit for a silent one.
 
     assert_stops_and_continues(Script(val=None), tmp_path, 5, store_that(slowly), At(5, terminate))
+
+
+def test_save_for_a_signal_during_a_validation_leaves_pruning_to_the_next_attempt(tmp_path):
+    callbacks = At(4, settle, "on_validation_start"), At(4, lambda _: signal_and_hang(), "on_validation_batch_end")
+    Script().launch(tmp_path, *callbacks, every_n_train_steps=3, keep_last=1).ends_with(143)
+    assert steps(tmp_path) == [4, 3]
 
 
 def test_slow_step_is_waited_for_without_a_grace_period(tmp_path):

@@ -6,6 +6,7 @@ import torch
 
 from lightning_preempt import ShardedCheckpointIO, list_checkpoints, load_checkpoint
 from lightning_preempt._store.buckets import Bucket
+from lightning_preempt._store.checkpoint import read_manifest
 from lightning_preempt._store.store import Store
 from tests.support.attempts import open_job
 from tests.support.processes import note
@@ -110,3 +111,19 @@ def test_copy_from_the_only_checkpoint_is_read_back(open_place, rots, monkeypatc
     if rots:
         monkeypatch.setattr(Bucket, "copy", rotten)
     assert frozen_saves(place, 2) == ({2: 1}, [2] * rots)
+
+
+def test_damage_that_was_passed_over_is_not_copied_from_its_source(open_place):
+    place = open_place("s3")
+    frozen_saves(place, 1, 2, 3)
+    newest, _, oldest = (
+        Store.open(found.url, place.options)
+        for found in list_checkpoints(f"{place.url}/{JOB}", storage_options=place.options)
+    )
+    shard, size = next(item for item in oldest.list().items() if item[0].endswith(".safetensors"))
+    newest.put(shard, bytes(size))
+    # Rot, which leaves the version as the manifest has it.
+    manifest = read_manifest(oldest)
+    manifest.versions[shard] = oldest.put(shard, bytes(size))
+    oldest.put("manifest.json", manifest.encode())
+    assert frozen_saves(place, 4) == ({4: 1}, [4])

@@ -4,6 +4,7 @@ import itertools
 import json
 import os
 import threading
+import time
 
 import pytest
 import torch
@@ -15,7 +16,7 @@ from lightning_preempt._store.backends import Folder
 from tests.support.damage import flip, folders, note_reads
 from tests.support.processes import Launch
 from tests.support.sweep import CAVEAT, assert_continues
-from tests.support.training import Model, Script, kill_at, loader
+from tests.support.training import At, Model, Script, kill_at, loader, preempt_of, steps
 from tests.support.waiting import wait_until
 
 
@@ -135,3 +136,19 @@ def test_files_are_passed_on_in_slices_while_later_ones_are_still_being_read(tmp
     flip(folders(tmp_path)[0] / "rank1-shared3.safetensors")
     run = script.launch(tmp_path, before=read_one_at_a_time_and_only_after_an_exchange).ok()
     assert_continues(run, script.launch().ok(), 1, 3)
+
+
+def test_upload_may_outlast_the_time_limit_of_a_collective(tmp_path, monkeypatch):
+    write = Folder._write
+
+    def slow_on_rank_1(self, path, chunks):
+        if "rank1-shared0" in path:
+            time.sleep(2)
+        write(self, path, chunks)
+
+    def lower_limit(trainer):
+        preempt_of(trainer)._fit.ranks._peers._seconds = 1
+
+    monkeypatch.setattr(Folder, "_write", slow_on_rank_1)
+    Script(ranks=2, val=None).launch(tmp_path, At(5, lower_limit, rank=None), every_n_train_steps=100).ok()
+    assert steps(tmp_path) == [6]

@@ -9,7 +9,7 @@ import wandb
 from lightning.pytorch.loggers import MLFlowLogger, WandbLogger
 
 from tests.support.processes import Launch, note
-from tests.support.training import At, Model, Script, kill_at
+from tests.support.training import At, Model, Script, kill_at, loader
 
 
 @pytest.fixture(autouse=True)
@@ -58,10 +58,41 @@ def test_mlflow_has_one_finished_run_for_each_fold_with_each_step_once(folds):
     assert mlflow_runs() == [["FINISHED", list(range(12))]] * folds
 
 
+def test_mlflow_logger_that_the_folds_share_loses_no_point():
+    def shared(*callbacks):
+        def main():
+            logger = mlflow_logger()
+            for fold in range(2):
+                script = Script(
+                    train=lambda fold=fold: loader(16 + fold), trainer={"log_every_n_steps": 1, "logger": logger}
+                )
+                script.trainer["limit_train_batches"] = 4
+                script.main("store", *callbacks * fold, every_n_train_steps=3)
+
+        return Launch(main)
+
+    shared(kill_at(5)).killed()
+    assert shared().ok()["start"] == 3
+    assert mlflow_runs() == [["FINISHED", sorted([*range(12)] * 2)]]
+
+
+def test_mlflow_run_stays_finished_when_a_launch_is_refused():
+    def with_hyperparameter(value):
+        def make():
+            (model := Model()).save_hyperparameters({"rate": value})
+            return model
+
+        return Script(make, trainer=lambda: {"logger": mlflow_logger(), "log_every_n_steps": 1}).launch("store")
+
+    with_hyperparameter(1).ok()
+    assert "rate" in with_hyperparameter(2).ends_with(1).output
+    assert mlflow_runs() == [["FINISHED", list(range(12))]]
+
+
 def test_mlflow_run_that_is_gone_is_replaced():
     attempt(mlflow_logger, kill_at(5)).killed()
     os.remove("mlflow.db")
-    assert "is gone" in attempt(mlflow_logger, kill_at(8)).killed().output
+    assert "starts a new run" in attempt(mlflow_logger, kill_at(8)).killed().output
     attempt(mlflow_logger).ok()
     assert mlflow_runs() == [["FINISHED", list(range(3, 12))]]
 
@@ -92,6 +123,20 @@ def test_wandb_has_one_run_until_the_job_starts_over(tmp_path):
     attempt(wandb_logger, kill_at(5), auto_resume=False).killed()
     attempt(wandb_logger).ok()
     assert len(wandb_runs(tmp_path)) == 2
+
+
+def test_wandb_run_that_was_deleted_does_not_block_the_retry(tmp_path, monkeypatch):
+    attempt(wandb_logger, kill_at(5)).killed()
+    deleted, init = wandb_runs(tmp_path), wandb.init
+
+    def as_the_server_does(**options):
+        if options["id"] in deleted:
+            raise wandb.errors.CommError("previously created and deleted")
+        return init(**options)
+
+    monkeypatch.setattr(wandb, "init", as_the_server_does)
+    run = attempt(wandb_logger).ok()
+    assert (run["start"], "starts a new run" in run.output, len(wandb_runs(tmp_path))) == (3, True, 2)
 
 
 def test_wandb_id_that_the_user_gives_stands(tmp_path):
