@@ -189,7 +189,7 @@ def test_alarm_for_each_kind_of_state_whose_restore_is_switched_off(tmp_path, ki
 
 def test_alarm_for_gradients_that_wait_for_their_step(tmp_path):
     script = Script(kinds.Manual)
-    save = At(2, lambda trainer: preempt_of(trainer)._fit.controller.policy.request_save())
+    save = At(2, lambda trainer: preempt_of(trainer).request_save())
     script.launch(tmp_path, save, kill_at(4, "on_train_batch_start"), every_n_train_steps=1000).killed()
     line = verdict(script, tmp_path, 2, before=without(module.ModuleState, "restore", []))
     assert "the update of the weights differs" in line
