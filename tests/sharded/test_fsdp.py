@@ -11,6 +11,7 @@ from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_preempt import PreemptCheckpoint, load_checkpoint
 from lightning_preempt._io import plan
+from lightning_preempt._lightning.snapshot import Boundary
 from tests.fit.test_shutdown import terminate
 from tests.sharded.scripts import (
     Block,
@@ -194,7 +195,7 @@ def assert_carries_over(before, after, dirpath):
 
     def save_at_once(trainer):
         controller = next(each for each in trainer.callbacks if isinstance(each, PreemptCheckpoint))._fit.controller
-        controller._save(controller._saved_place[1])()
+        controller._save(Boundary.BATCH)()
         controller.manager.wait()
         note("whole", {name: digest(each) for name, each in whole_parameters(trainer).items()})
 
