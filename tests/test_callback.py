@@ -73,6 +73,7 @@ def test_two_callbacks_are_refused(tmp_path):
 
 
 def test_users_text_stays_text(tmp_path):
+    (tmp_path / "a [b] %s").mkdir()  # Otherwise it is refused as a glob.
     run = Script().launch(tmp_path / "a [b] %s", job_id="../x\n\x1b[2J", name="a/b").ok()
     assert "job ../x\\n\\x1b[2J, name a/b" in run.output
     assert [path.name for path in tmp_path.iterdir()] == ["a [b] %s"]

@@ -51,13 +51,17 @@ def test_last_is_not_a_save_that_never_finished(tmp_path):
     )
     script.launch().ok()
     next(tmp_path.glob("last.ckpt/**/COMMITTED")).unlink()
+    assert "start" not in dict(script.launch(ckpt_path="last").ok().events())  # As in a copy without empty files.
+    next(tmp_path.glob("last.ckpt/**/manifest.json")).unlink()
     assert script.launch(ckpt_path="last").ok()["start"] == 0
 
 
 def test_callback_saves_and_loads_through_the_plugins_pipeline(tmp_path, monkeypatch):
     for name in ("_copy", "_upload", "_load_newest"):
         method = getattr(ShardedCheckpointIO, name)
-        monkeypatch.setattr(ShardedCheckpointIO, name, lambda *a, name=name, method=method: (note(name), method(*a))[1])
+        monkeypatch.setattr(
+            ShardedCheckpointIO, name, lambda *a, name=name, method=method, **k: (note(name), method(*a, **k))[1]
+        )
     run = Script(val=None).launch(tmp_path, every_n_train_steps=99).ok()
     assert [key for key, _ in run.events() if key.startswith("_")] == ["_load_newest", "_copy", "_upload"]
 
