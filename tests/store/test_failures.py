@@ -56,7 +56,8 @@ def test_passing_fault_is_retried_without_touching_the_global_generator(kind, fa
     with Link(server.port, fault=fault) as link:
         store = Store.open(*server.place(f"retry-{fault}", port=link.port))
         before = random.getstate()
-        store.reporting_retries(lambda: setattr(link, "fault", None)).put("x", b"1")
+        # On a busy machine, the first try can time out while the client is still starting.
+        store.reporting_retries(lambda: link.faults_dealt and setattr(link, "fault", None)).put("x", b"1")
         assert link.faults_dealt
         assert store.get("x") == b"1"
         assert random.getstate() == before
