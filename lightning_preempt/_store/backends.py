@@ -1,6 +1,7 @@
 """Operations on whole objects, for a folder and for any fsspec filesystem. Each is tried once, within a time limit."""
 
 import os
+import sys
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from contextlib import suppress
@@ -88,6 +89,8 @@ class Folder(Backend):
             file.writelines(chunks)
             file.flush()
             os.fsync(file.fileno())
+            if sys.platform == "linux":  # The next shard reuses these pages, and the dataset stays in the cache.
+                os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)
         self._sync_entries(folder)
 
     def _read(self, path: str) -> bytes:
