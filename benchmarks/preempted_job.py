@@ -5,6 +5,7 @@ import os
 import sys
 import time
 
+import fsspec
 import lightning as L
 import torch
 import xxhash
@@ -50,14 +51,16 @@ def main(arm, url, every):
     elif arm != "undisturbed":
         # It writes one file a save, and also saves on SIGTERM.
         settings = {"save_top_k": 1, "enable_version_counter": False, "save_on_exception": True}
-        callbacks, ckpt_path = [ModelCheckpoint(url, "last", every_n_train_steps=every, **settings)], "last"
+        callbacks = [ModelCheckpoint(url, "last", every_n_train_steps=every, **settings)]
+        # In a bucket, ckpt_path="last" finds nothing and starts over, so the peers are given what it should find.
+        ckpt_path = last if fsspec.filesystem("s3").exists(last := f"{url}/last.ckpt") else None
     trainer = L.Trainer(
         accelerator="cpu",
         max_steps=STEPS,
         callbacks=callbacks,
         plugins=[AsyncCheckpointIO()] if arm == "AsyncCheckpointIO" else None,
         logger=False,
-        enable_checkpointing=bool(ckpt_path),
+        enable_checkpointing=any(isinstance(each, ModelCheckpoint) for each in callbacks),
         enable_progress_bar=False,
         enable_model_summary=False,
     )
