@@ -22,7 +22,8 @@ from lightning_preempt._manager.policy import automatic_interval
 from tests.support.commands import ROOT
 
 LIFETIME_SECONDS, GRACE_SECONDS, HOUR = (22, 30), 30, 3600
-INTERVALS = {OURS: [40], "ModelCheckpoint": [50, 100], "AsyncCheckpointIO": [50, 100]}  # In steps.
+WARM_UP_STEPS = 5
+INTERVALS = {OURS: [40], "ModelCheckpoint": [50, 100, 200], "AsyncCheckpointIO": [50, 100]}  # In steps.
 
 
 def attempt(arm, url, every, lifetime, number):
@@ -84,18 +85,20 @@ def account(attempts, step_seconds=None):
     }
 
 
-def cost_of_save(attempts, every, step_seconds):
-    """The mean time by which the steps from one save to the next exceed their undisturbed length."""
-    costs = []
+def cost_of_save(attempts, every):
+    """The time by which the steps from an attempt's first save on exceed those before it, for each save.
+
+    Each attempt is its own baseline, because a step's length varies between processes by more than a save costs.
+    """
+    added, saves = 0.0, 0
     for _, _, events, _ in attempts:
-        at = {step: moment for event, moment, step in events if event == "step begins"}
-        first = (step for step in at if step % every == every - 1 and step + every in at)
-        costs += [at[step + every] - at[step] - every * step_seconds for step in first]
-    if not costs:  # No attempt lived through a whole interval after a save.
-        for _, _, events, _ in attempts:
-            at = {step: moment for event, moment, step in events if event == "step begins"}
-            costs += [at[step] - at[step - 1] - step_seconds for step in at if step % every == 0 and step - 1 in at]
-    return max(0.0, statistics.mean(costs))
+        starts = [(step, at) for event, at, step in events if event == "step begins"][WARM_UP_STEPS:]
+        steps = [(step, at - before) for (_, before), (step, at) in itertools.pairwise(starts)]
+        quiet = [seconds for _, seconds in itertools.takewhile(lambda each: each[0] % every, steps)]
+        if len(quiet) >= WARM_UP_STEPS:
+            added += sum(seconds - statistics.mean(quiet) for _, seconds in steps[len(quiet) :])
+            saves += sum(step % every == 0 for step, _ in steps)
+    return max(0.0, added / saves)
 
 
 def useful_share(arm, parts):
@@ -115,7 +118,7 @@ def whole_job():
                 attempts = job(arm, f"{root}/{arm}-{every}", every)
                 parts = account(attempts, calm["step s"])
                 parts["same bits"] = parts.pop("weights") == calm["weights"]
-                parts["one save s"] = cost_of_save(attempts, every, calm["step s"])
+                parts["one save s"] = cost_of_save(attempts, every)
                 results[f"{arm}, every {every} steps"] = {
                     **parts,
                     "at one preemption an hour": useful_share(arm, parts),
