@@ -23,7 +23,8 @@ from tests.support.commands import ROOT
 
 LIFETIME_SECONDS, GRACE_SECONDS, HOUR = (22, 30), 30, 3600
 WARM_UP_STEPS = 5
-INTERVALS = {OURS: [40], "ModelCheckpoint": [50, 100, 200], "AsyncCheckpointIO": [50, 100]}  # In steps.
+# In steps. The first of each gives the parts that are scaled to an hour.
+INTERVALS = {OURS: [40], "ModelCheckpoint": [100, 200], "AsyncCheckpointIO": [100, 50]}
 
 
 def attempt(arm, url, every, lifetime, number):
@@ -101,12 +102,16 @@ def cost_of_save(attempts, every):
     return max(0.0, added / saves)
 
 
-def useful_share(arm, parts):
-    """Derived, for one preemption an hour, half of them by SIGKILL. We take our default cadence, a peer its best."""
-    cost, lag = parts["one save s"], parts["one exit on SIGTERM s"]  # That exit is about as long as an upload.
-    interval = automatic_interval(cost, lag, HOUR) if arm == OURS else max(lag, math.sqrt(4 * cost * HOUR))
-    lost = parts["one start-up s"] + parts["one restore s"] + (lag + (interval / 2 + lag)) / 2
-    return {"interval s": interval, "useful share": (1 - lost / HOUR) * interval / (interval + cost)}
+def useful_shares(arm, parts, cost):
+    """Derived, for one preemption an hour, half of them by SIGKILL."""
+    lag = parts["one exit on SIGTERM s"]  # That exit is about as long as an upload.
+
+    def at(interval):
+        lost = parts["one start-up s"] + parts["one restore s"] + (lag + (interval / 2 + lag)) / 2
+        return {"interval s": interval, "useful percent": 100 * (1 - lost / HOUR) * interval / (interval + cost)}
+
+    default = {"default": at(automatic_interval(cost, lag, HOUR))} if arm == OURS else {}
+    return {"one save s": cost, "best": at(max(lag, math.sqrt(4 * cost * HOUR))), **default}
 
 
 def whole_job():
@@ -116,12 +121,9 @@ def whole_job():
         for arm, intervals in INTERVALS.items():
             for every in intervals:
                 attempts = job(arm, f"{root}/{arm}-{every}", every)
-                parts = account(attempts, calm["step s"])
+                parts = results[f"{arm}, every {every} steps"] = account(attempts, calm["step s"])
                 parts["same bits"] = parts.pop("weights") == calm["weights"]
-                parts["one save s"] = cost_of_save(attempts, every)
-                results[f"{arm}, every {every} steps"] = {
-                    **parts,
-                    "at one preemption an hour": useful_share(arm, parts),
-                }
-                print(arm, every, results[f"{arm}, every {every} steps"], flush=True)
+                if every == intervals[0]:
+                    parts["at one preemption an hour"] = useful_shares(arm, parts, cost_of_save(attempts, every))
+                print(arm, every, parts, flush=True)
     return results

@@ -1,5 +1,6 @@
 """Saving and loading a state, against the peers and against its size."""
 
+import gc
 import shutil
 import statistics
 import tempfile
@@ -25,6 +26,7 @@ def compare(state, root, rounds, slow=(), names=ARMS):
             path = f"{root}/{index}-{number}"
             warm_memory(3 * size(state))
             change(state)
+            gc.collect()  # Or a save would pay for the objects of the load before it.
             stall = timed(arm.save, state, path)
             durable = stall + timed(arm.wait) + timed(flush, path)
             if number:
@@ -102,6 +104,7 @@ def memory_of(root, state):
             io.wait()
         saving = peak() - size(state)
     io.teardown()
+    gc.collect()  # Azure's client holds on to what it has sent.
     with peak_memory() as peak:
         loaded = load_checkpoint(f"{root}/state")
         loading = peak() - size(loaded)
