@@ -12,9 +12,10 @@ from lightning_utilities.core.apply_func import apply_to_collection
 
 from lightning_preempt import _settings as check
 from lightning_preempt._bases import CheckpointIO
+from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, PreemptError
 from lightning_preempt._io import fallback
-from lightning_preempt._io.flatten import flatten, gc_paused
+from lightning_preempt._io.flatten import flatten
 from lightning_preempt._io.keys import OPTIONAL_KEYS, without_our_keys
 from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._io.ranks import Ranks

@@ -23,7 +23,7 @@ LAYERS = [
     {"_checks"},
     {"_platforms", "_store"},
     {"_durations"},
-    {"_bases", "_errors", "_log", "_patches"},
+    {"_bases", "_collector", "_errors", "_log", "_patches"},
 ]
 # A plugin is given no hook, so it has to ask for this one patch by itself.
 UPWARD = ("checkpoint_io", "lightning_preempt._lightning.last_checkpoint.patch_last_lookup")

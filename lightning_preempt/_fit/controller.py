@@ -5,13 +5,13 @@ import time
 from collections.abc import Callable
 from typing import NoReturn
 
+from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import PreemptError
 from lightning_preempt._fit.agreement import END, Agreement, Places
 from lightning_preempt._fit.identity import IdentityRecord
 from lightning_preempt._fit.resume_check import ResumeCheck
 from lightning_preempt._fit.shutdown import Shutdown
 from lightning_preempt._fit.validation import ValidationWatcher
-from lightning_preempt._io.flatten import gc_paused
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._lightning import metrics

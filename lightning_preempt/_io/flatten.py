@@ -8,7 +8,6 @@ import base64
 import collections
 import datetime
 import enum
-import gc
 import io
 import math
 import pathlib
@@ -16,8 +15,8 @@ import pickle
 import re
 import sys
 import warnings
-from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -72,18 +71,6 @@ def flatten(state: object, optional: Collection[str] = ()) -> FlatState:
     flattener = _Flattener(optional)
     flattener.flat.tree = flattener.encode(state, ())
     return flattener.flat
-
-
-@contextmanager
-def gc_paused() -> Iterator[None]:
-    """Walking a state makes many small objects and no cycles, and would set off passes over the whole heap."""
-    was_enabled = gc.isenabled()
-    gc.disable()
-    try:
-        yield
-    finally:
-        if was_enabled:
-            gc.enable()
 
 
 def omegaconf_as_data(config: Any) -> object:

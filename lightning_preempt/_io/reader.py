@@ -7,10 +7,11 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
+from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import IncompatibleCheckpointError, PreemptError, StoreError
 from lightning_preempt._io import dtensors
 from lightning_preempt._io.assembly import Assembly
-from lightning_preempt._io.flatten import Json, gc_paused
+from lightning_preempt._io.flatten import Json
 from lightning_preempt._io.fragments import FlatPart, Part
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.objects import ScriptClasses

@@ -10,6 +10,7 @@ from typing import NamedTuple
 import torch
 from torch.nn.parameter import is_lazy
 
+from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._io.deferred import DeferredCopy, can_defer
 from lightning_preempt._io.dtensors import local
@@ -41,6 +42,7 @@ class RankShards:
     needs_class: dict[str, str]
     deferred: DeferredCopy | None = None
 
+    @gc_paused()
     def table(self, *, is_shared: bool) -> TensorTable:
         """As yet without pieces."""
         return {

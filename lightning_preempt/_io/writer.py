@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from functools import partial
 from typing import NamedTuple, TypeVar, cast
 
+from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import PreemptError, StateChangedError, StoreError
 from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._io.ranks import Ranks
@@ -124,8 +125,9 @@ class Writer:
                 raise StoreError(f"The save to {folder} was cancelled.")
             chunks: list[bytes | memoryview]
             if shard := shards.shards.get(file):
-                chunks = [header := shard.header(), shard.data]
-                report.pieces.extend(shards.pieces(file, len(header)))
+                with gc_paused():
+                    chunks = [header := shard.header(), shard.data]
+                    report.pieces.extend(shards.pieces(file, len(header)))
                 if not shard.is_finite(shards.weights):
                     report.finite = False
                     if not shard.is_finite(shards.weights, or_infinite=True):
@@ -172,6 +174,7 @@ def _unwrap(result: _UploadReport | PreemptError) -> _UploadReport:
     return result
 
 
+@gc_paused()
 def _manifest(shared: TensorTable, reports: list[_UploadReport], summary: Summary) -> Manifest:
     manifest = Manifest({**summary, "finite": True}, {}, shared, [])
     for report in reports:

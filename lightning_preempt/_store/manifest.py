@@ -9,6 +9,7 @@ from typing import Any, NamedTuple, TypedDict
 
 import xxhash
 
+from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import DamagedCheckpointError, IncompatibleCheckpointError
 from lightning_preempt._store import names
 from lightning_preempt._store.backends import Bytes
@@ -103,6 +104,7 @@ class Manifest:
     def is_finite(self) -> bool:
         return self.summary.get("finite") is not False
 
+    @gc_paused()
     def encode(self) -> bytes:
         content = {
             "format": FORMAT_VERSION,
@@ -118,6 +120,7 @@ class Manifest:
         return seal(json.dumps(content, separators=(",", ":")).encode())
 
     @classmethod
+    @gc_paused()
     def decode(cls, data: bytes) -> "Manifest":
         """What matches its checksum is as it was written, and so is no damage even if we cannot use it."""
         envelope = _ENVELOPE.fullmatch(data)
