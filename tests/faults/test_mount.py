@@ -55,7 +55,7 @@ def test_job_and_command(mount, tmp_path, ranks, start_server, slow_steps):
     mount.close()  # The next machine has no cache.
     mount.open()
     shutil.rmtree(out)
-    stop = At(8, lambda _: os.kill(os.getpid(), signal.SIGTERM))
+    stop = At(8, lambda trainer: (settle(trainer), os.kill(os.getpid(), signal.SIGTERM)))  # Or save 7 may give way.
     assert script.launch(dirpath, stop, sync_dirs=out).ends_with(143)["start"] == 4
     assert (out / "notes").read_text() == "notes"
     flip(folders(dirpath)[0] / "rank0-shared0.safetensors")
