@@ -51,6 +51,7 @@ class Week:
 
     def __init__(self, dirpath, ranks, chance):
         self.dirpath, self.ranks, self.chance = dirpath, ranks, chance
+        self.damaged, self.without_files = set(), set()
 
     def soon(self, action, hook="on_train_batch_end", rank=None):
         step = max(steps(self.dirpath), default=0) + self.chance.randint(1, 5)
@@ -105,7 +106,7 @@ class Week:
 
     def lost_synced_files(self):
         shutil.rmtree(self.dirpath / JOB / "_files", ignore_errors=True)
-        self.keeps_disk = True
+        self.without_files.update(folders(self.dirpath))
         return self.sigterm()
 
     def flipped_bit(self):
@@ -131,7 +132,7 @@ def test_job_ends_with_the_undisturbed_bits_and_loses_no_commit(tmp_path, ranks,
     settings = {"max_epochs": -1, "max_steps": 8 * len(FAULTS) * ROUNDS, "accumulate_grad_batches": 2}
     script = Script(lambda: Model(1024), lambda: loader(40 * ranks), trainer=settings, ranks=ranks)
     week = Week(dirpath, ranks, chance)
-    week.damaged, most_folders = set(), 0
+    most_folders = 0
     dirpath.mkdir()
 
     def launch(*callbacks, **options):
@@ -151,10 +152,10 @@ def test_job_ends_with_the_undisturbed_bits_and_loses_no_commit(tmp_path, ranks,
         return script.launch(dirpath, logger, reader, *callbacks, **options)
 
     for fault in itertools.chain(*(chance.sample(FAULTS, len(FAULTS)) for _ in range(ROUNDS))):
-        week.keeps_disk = False
         callbacks, options = getattr(week, fault)()
         newest = int(week.whole()[0].name.rpartition("step")[2]) if week.whole() else 0
-        if not week.keeps_disk:
+        keeps_disk = bool(week.without_files.intersection(week.whole()[:1]))  # Then it has the only copy of the log.
+        if not keeps_disk:
             shutil.rmtree(out, ignore_errors=True)
         run = launch(*callbacks, **options).wait(60)
         if (tmp_path / "away").exists():
@@ -163,7 +164,7 @@ def test_job_ends_with_the_undisturbed_bits_and_loses_no_commit(tmp_path, ranks,
         if "sigterm" in fault or fault in ("silent_store", "stuck_step"):
             assert run.codes == [143] * ranks, (fault, run.output)
         assert dict(run.events()).get("start", newest) == newest, (fault, run.output)
-        if "log" in run and newest and not week.keeps_disk:
+        if "log" in run and newest and not keeps_disk:
             assert max(map(int, run["log"].split()), default=0) >= newest, (fault, run.output)
         assert "differs" not in run.output, (fault, run.output)
         assert not newest or int(week.whole()[0].name.rpartition("step")[2]) >= newest, (fault, run.output)

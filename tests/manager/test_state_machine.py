@@ -7,6 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
 
+import pytest
 import torch
 from hypothesis import settings
 from hypothesis import strategies as st
@@ -158,7 +159,7 @@ class Attempts(RuleBasedStateMachine):
         assert ([loaded.state["value"].tolist()] if loaded else []) == expected[:1]
 
 
-TestAttempts = Attempts.TestCase
+TestAttempts = pytest.mark.timeout(3000)(Attempts.TestCase)
 TestAttempts.settings = settings(
     max_examples=600 if IS_SOAK else 50, stateful_step_count=20, derandomize=not IS_SOAK, deadline=None
 )

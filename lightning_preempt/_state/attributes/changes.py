@@ -137,7 +137,7 @@ def find_mark(
     live = roots[str(path[0])]
     mark, owner = baseline.root(str(path[0]), live), 1
     for length, key in enumerate(path[1:], 2):
-        if not (slot := (mark.slots or {}).get(key)):
+        if _is_address(key) or not (slot := (mark.slots or {}).get(key)):
             return None, ABSENT, 0
         mark = slot.mark(after_start)
         live, owner = (mark.target(), length) if isinstance(mark, ObjectMark) else (_member(live, key), owner)
@@ -152,6 +152,11 @@ def find_place(baseline: Baseline, roots: Mapping[str, object], path: Path, afte
     ):
         return Place(path, path[:owner], holder, mark.slots)
     return None
+
+
+def _is_address(key: Key) -> bool:
+    """Whether it looks like an `id()`. In another process, that may stand for another object."""
+    return type(key) is int and 1 << 44 <= key < 1 << 48 and key % 16 == 0
 
 
 def _member(holder: object, key: Key) -> Any:
