@@ -24,7 +24,7 @@ test-quick: .venv/dev-installed
 	$(BIN)/pytest -n 2 -m "not server" $(QUICK) $(ARGS)
 
 test-exact: .venv/dev-installed
-	EVERY_BOUNDARY=1 $(BIN)/pytest -n 2 tests/state/test_exact.py $(ARGS)
+	EVERY_BOUNDARY=1 $(BIN)/pytest -n 2 tests/state/test_exact.py tests/gpu/test_resume.py $(ARGS)
 
 # The GCS emulator comes from .venv.
 test-lowest: .venv/dev-installed .tools/lowest/installed servers

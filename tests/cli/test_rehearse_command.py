@@ -65,6 +65,7 @@ def assert_exact(start, *command, ranks=1):
     assert "5. Resumed, to the end" in progress
 
 
+@marks.launchers
 def test_lightning_cli(start, tmp_path):
     trainer = {
         "max_epochs": -1,

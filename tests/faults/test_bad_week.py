@@ -15,6 +15,7 @@ import pytest
 from lightning_preempt._fit import controller, watchdog
 from lightning_preempt._io import assembly, plan
 from lightning_preempt._store.backends import Folder
+from tests.support import marks
 from tests.support.damage import contents, flip, folders
 from tests.support.operations import IS_SOAK
 from tests.support.processes import kill_job, note
@@ -123,7 +124,7 @@ FAULTS = [name for name in vars(Week) if not name.startswith("_") and name not i
 
 
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("ranks", [1, 2])
+@pytest.mark.parametrize("ranks", [pytest.param(1, marks=marks.soak), 2])
 def test_job_ends_with_the_undisturbed_bits_and_loses_no_commit(tmp_path, ranks, monkeypatch):
     monkeypatch.setattr(plan, "SHARD_BYTES", 16 << 10)
     monkeypatch.setattr(controller, "WINDOW_PATIENCE_SECONDS", 0.0)

@@ -9,6 +9,7 @@ import pytest
 from lightning_preempt._io.writer import Writer
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.backends import Folder
+from tests.support import marks
 from tests.support.damage import flip, folders
 from tests.support.operations import before_each_operation
 from tests.support.processes import Launch, kill_job, note
@@ -80,7 +81,9 @@ def sweep(folder, fault):
     return None
 
 
-@pytest.mark.parametrize("fault", [crash, fail_once, fail_for_good])
+@pytest.mark.parametrize(
+    "fault", [crash, pytest.param(fail_once, marks=marks.soak), pytest.param(fail_for_good, marks=marks.soak)]
+)
 def test_job_resumes_from_its_newest_commit(tmp_path, fault):
     operations = sweep(tmp_path, fault)
     print(f"{fault.__name__}: {operations} operations")

@@ -11,6 +11,7 @@ import pytest
 from lightning_preempt._io import plan
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.store import Store
+from tests.support import marks
 from tests.support.link import Link
 from tests.support.operations import IS_SOAK
 from tests.support.training import Model, Script, loader
@@ -20,8 +21,17 @@ KILLS = 34 if IS_SOAK else 3
 
 
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("ranks", [1, 2])
-@pytest.mark.parametrize("kind", ["folder", "azure", "s3"])
+@pytest.mark.parametrize(
+    ("kind", "ranks"),
+    [
+        ("folder", 2),
+        ("azure", 1),
+        ("s3", 1),
+        pytest.param("folder", 1, marks=marks.soak),
+        pytest.param("azure", 2, marks=marks.soak),
+        pytest.param("s3", 2, marks=marks.soak),
+    ],
+)
 def test_every_job_ends_with_the_undisturbed_bits(kind, ranks, open_place, start_server, monkeypatch):
     monkeypatch.setattr(plan, "SHARD_BYTES", 32 << 10)
     script = Script(

@@ -12,7 +12,7 @@ from lightning_preempt import PreemptCheckpoint, ShardedCheckpointIO
 from tests.support import habits, kinds, stand_in
 from tests.support.backend import use_other_backend
 from tests.support.processes import Launch, note
-from tests.support.sweep import assert_exact_everywhere
+from tests.support.sweep import assert_exact_everywhere, assert_exact_in_a_sample
 from tests.support.training import Model, Script, loader
 
 GPUS = torch.cuda.device_count()
@@ -101,9 +101,8 @@ SCRIPTS = {
 
 @pytest.mark.parametrize("name", SCRIPTS)
 def test_resume_is_exact(name, tmp_path):
-    assert_exact_everywhere(
-        SCRIPTS[name], tmp_path, stride=3, caveat="module.outputs" * (name == "long list of outputs")
-    )
+    check = assert_exact_everywhere if GPUS else assert_exact_in_a_sample
+    check(SCRIPTS[name], tmp_path, caveat="module.outputs" * (name == "long list of outputs"))
 
 
 class ValidatesAlone(Model):

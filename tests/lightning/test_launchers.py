@@ -27,7 +27,7 @@ def weights(tmp_path_factory):
     [
         ("ddp", "lightning.pytorch", "term", 143, 6),
         pytest.param("ddp", "pytorch_lightning", "kill all", -signal.SIGKILL, 5, marks=marks.launchers),
-        ("ddp_spawn", "pytorch_lightning", "term", -signal.SIGTERM, 6),
+        pytest.param("ddp_spawn", "pytorch_lightning", "term", -signal.SIGTERM, 6, marks=marks.launchers),
         pytest.param("ddp_spawn", "lightning.pytorch", "term parent", -signal.SIGTERM, 6, marks=marks.launchers),
     ],
 )
@@ -52,6 +52,7 @@ def torchrun(*options):
     ]
 
 
+@marks.launchers
 def test_torchrun_restarts_after_a_rank_is_killed(tmp_path, weights):
     # Where a restart reuses the rendezvous store, gloo may dial a dead rank before any callback has run.
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
@@ -62,6 +63,7 @@ def test_torchrun_restarts_after_a_rank_is_killed(tmp_path, weights):
     assert "Resuming job run7 (torchrun's TORCHELASTIC_RUN_ID)" in run.output
 
 
+@marks.launchers
 def test_two_nodes_that_share_only_the_store(tmp_path, weights, open_place):
     place = open_place("s3")
 

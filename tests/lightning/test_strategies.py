@@ -56,7 +56,9 @@ def script(data, tensor, width=24, **settings):
     )
 
 
-@pytest.mark.parametrize("mesh", [(2, 1), (1, 2), pytest.param((2, 2), marks=marks.sharded)], ids=str)
+@pytest.mark.parametrize(
+    "mesh", [(2, 1), pytest.param((1, 2), marks=marks.sharded), pytest.param((2, 2), marks=marks.sharded)], ids=str
+)
 def test_resume_on_the_same_mesh_is_exact(tmp_path, mesh):
     assert_exact_everywhere(script(*mesh), tmp_path, stride=3)
 
@@ -76,7 +78,13 @@ def test_callbacks_dtensors_come_back_as_such(tmp_path):
 
 @pytest.mark.parametrize(
     ("before", "after"),
-    [((2, 1), (4, 1)), ((4, 1), (1, 1)), ((2, 1), (3, 1)), ((1, 2), (2, 2)), (None, (2, 1))],
+    [
+        ((2, 1), (4, 1)),
+        ((1, 2), (2, 2)),
+        pytest.param((4, 1), (1, 1), marks=marks.sharded),
+        pytest.param((2, 1), (3, 1), marks=marks.sharded),
+        pytest.param(None, (2, 1), marks=marks.sharded),
+    ],
     ids=str,
 )
 def test_another_mesh_gets_the_same_bits(tmp_path, before, after, monkeypatch):

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.support import habits, kinds
-from tests.support.sweep import assert_exact_everywhere
+from tests.support.sweep import assert_exact_everywhere, assert_exact_in_a_sample
 from tests.support.training import Samples, Script, loader
 
 
@@ -190,11 +190,13 @@ HABITS = {
     "lazy stateful loader": Script(train=stream(habits.Rows, habits.LazyLoader)),
 }
 SCRIPTS = {**CORE, **LOOP, **DATA, **STATE, **RANKS, **HABITS}
+ALWAYS_KILLED = {"plain", "accumulation", "persistent workers", "stream", "two ranks", "unsaved attributes"}
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * (name in CORE)) for name in SCRIPTS])
 def test_resume_is_exact_from_every_boundary(name, tmp_path):
-    assert_exact_everywhere(SCRIPTS[name], tmp_path)
+    check = assert_exact_everywhere if name in ALWAYS_KILLED else assert_exact_in_a_sample
+    check(SCRIPTS[name], tmp_path)
 
 
 @pytest.mark.parametrize("count", [0, 2])
@@ -202,7 +204,7 @@ def test_batch_sampler_that_shares_the_models_generator_is_exact_though_we_canno
     script = Script(
         train=lambda: loader(batch_sampler=kinds.LazyBatches(), **workers(count)), trainer={"max_epochs": 2}
     )
-    assert_exact_everywhere(script, tmp_path, caveat="sampler did not repeat")
+    assert_exact_in_a_sample(script, tmp_path, caveat="sampler did not repeat")
 
 
 @pytest.mark.parametrize("seed", range(6))
@@ -217,4 +219,4 @@ def test_random_mix_is_exact(seed, tmp_path):
     script = replace(
         data, model=model, trainer=settings, callbacks=pick([list, stop_early, lambda: [kinds.Ema()]]), seed=seed
     )
-    assert_exact_everywhere(script, tmp_path)
+    assert_exact_in_a_sample(script, tmp_path)

@@ -11,7 +11,7 @@ from lightning_preempt._fit import controller
 from tests.support.training import JOB, kill_at, steps
 
 CAVEAT = "may no longer be bit-identical"
-IS_THOROUGH = bool(os.environ.get("EVERY_BOUNDARY"))  # `make test-exact`. The suite takes every third.
+IS_THOROUGH = bool(os.environ.get("EVERY_BOUNDARY"))  # `make test-exact`
 
 
 def save_before_every_validation():
@@ -44,16 +44,28 @@ def assert_no_false_alarm(run):
     assert not any(words in run.output for words in ("differs", "rounding", "not as before", "leaves out")), run.output
 
 
+def assert_exact_in_a_sample(script, folder, *, caveat=None):
+    """For the long lists of scripts. `make test-exact` gives each of them the whole sweep."""
+    if IS_THOROUGH:
+        assert_exact_everywhere(script, folder, caveat=caveat)
+    else:
+        assert_exact_from_boundaries(script, folder, caveat, stride=7)
+
+
 def assert_exact_everywhere(script, folder, *, caveat=None, stride=1 if IS_THOROUGH else 3):
+    reference, reached = assert_exact_from_boundaries(script, folder, caveat, stride)
+    assert_exact_through_kills(script, folder / "chain", reference, reached)
+
+
+def assert_exact_from_boundaries(script, folder, caveat, stride):
     reference = script.launch().ok()
     whole = script.launch(folder / "whole", keep_last=1000, before=save_before_every_validation).ok()
     assert_continues(whole, reference, 0, script.ranks)
     checkpoints = list_checkpoints(folder / "whole" / JOB)
     reached = sorted({seen[0] for key, seen in reference.events() if key.startswith("batch")} - {0})
     assert {found.step for found in checkpoints} >= set(reached)
-    first = zlib.crc32(repr(reference.events()).encode()) % min(
-        stride, len(checkpoints)
-    )  # Not the same for all scripts.
+    # Not the same for all scripts.
+    first = zlib.crc32(repr(reference.events()).encode()) % min(stride, len(checkpoints))
     for number, found in enumerate(checkpoints[first::stride]):
         dirpath = folder / str(number)
         shutil.copytree(found.url, dirpath / JOB / "_checkpoints" / Path(found.url).name)
@@ -65,7 +77,7 @@ def assert_exact_everywhere(script, folder, *, caveat=None, stride=1 if IS_THORO
         assert ("is verified" in run.output) == any(key.startswith("batch") for key, _ in run.events()), run.output
         assert "not resumable" not in run.output
         assert CAVEAT not in run.output or (caveat and caveat in run.output), run.output
-    assert_exact_through_kills(script, folder / "chain", reference, reached)
+    return reference, reached
 
 
 def assert_exact_through_kills(script, dirpath, reference, reached):
