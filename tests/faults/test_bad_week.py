@@ -17,11 +17,10 @@ from lightning_preempt._io import assembly, plan
 from lightning_preempt._store.backends import Folder
 from tests.support import marks
 from tests.support.damage import contents, flip, folders
-from tests.support.operations import IS_SOAK
 from tests.support.processes import kill_job, note
 from tests.support.training import JOB, At, Model, Script, loader, settle, steps
 
-KEEP_LAST, ROUNDS = 2, 8 if IS_SOAK else 1
+KEEP_LAST, ROUNDS = 2, 8 if marks.IS_SOAK else 1
 
 
 def send(number):

@@ -13,11 +13,10 @@ from lightning_preempt._store.job import Job
 from lightning_preempt._store.store import Store
 from tests.support import marks
 from tests.support.link import Link
-from tests.support.operations import IS_SOAK
 from tests.support.training import Model, Script, loader
 from tests.support.waiting import wait_until
 
-KILLS = 34 if IS_SOAK else 3
+KILLS = 34 if marks.IS_SOAK else 3
 
 
 @pytest.mark.timeout(3000)
@@ -35,7 +34,7 @@ KILLS = 34 if IS_SOAK else 3
 def test_every_job_ends_with_the_undisturbed_bits(kind, ranks, open_place, start_server, monkeypatch):
     monkeypatch.setattr(plan, "SHARD_BYTES", 32 << 10)
     script = Script(
-        lambda: Model(1024), lambda: loader(32 * ranks), trainer={"max_epochs": 8 if IS_SOAK else 3}, ranks=ranks
+        lambda: Model(1024), lambda: loader(32 * ranks), trainer={"max_epochs": 8 if marks.IS_SOAK else 3}, ranks=ranks
     )
     result, place, chance = script.result(), open_place(kind), random.Random(f"{kind} {ranks}")
     kills = in_upload = 0

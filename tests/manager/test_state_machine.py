@@ -19,9 +19,10 @@ from lightning_preempt._io.reader import LoadOptions
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import Manifest
 from lightning_preempt._store.store import Store
+from tests.support import marks
 from tests.support.attempts import open_job
 from tests.support.damage import empty, flip, truncate
-from tests.support.operations import IS_SOAK, before_each_operation
+from tests.support.operations import before_each_operation
 
 KEEP_LAST = 2
 
@@ -161,5 +162,5 @@ class Attempts(RuleBasedStateMachine):
 
 TestAttempts = pytest.mark.timeout(3000)(Attempts.TestCase)
 TestAttempts.settings = settings(
-    max_examples=600 if IS_SOAK else 50, stateful_step_count=20, derandomize=not IS_SOAK, deadline=None
+    max_examples=600 if marks.IS_SOAK else 50, stateful_step_count=20, derandomize=not marks.IS_SOAK, deadline=None
 )

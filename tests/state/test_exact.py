@@ -1,4 +1,4 @@
-"""Each script is resumed from every boundary, and must do just what it does undisturbed and without the callback."""
+"""Each script is resumed at its boundaries, and must do just what it does undisturbed and without the callback."""
 
 import random
 from collections import UserList
@@ -194,7 +194,7 @@ ALWAYS_KILLED = {"plain", "accumulation", "persistent workers", "stream", "two r
 
 
 @pytest.mark.parametrize("name", [pytest.param(name, marks=[pytest.mark.core] * (name in CORE)) for name in SCRIPTS])
-def test_resume_is_exact_from_every_boundary(name, tmp_path):
+def test_resume_is_exact(name, tmp_path):
     check = assert_exact_everywhere if name in ALWAYS_KILLED else assert_exact_in_a_sample
     check(SCRIPTS[name], tmp_path)
 

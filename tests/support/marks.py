@@ -4,7 +4,7 @@ import os
 
 import pytest
 
-from tests.support.operations import IS_SOAK
+IS_SOAK = bool(os.environ.get("SOAK"))
 
 launchers = pytest.mark.skipif(not os.environ.get("LAUNCHERS"), reason="make test-launchers runs it")
 sharded = pytest.mark.skipif(not os.environ.get("SHARDED"), reason="make test-sharded runs it")

@@ -1,12 +1,9 @@
 """Puts a hook before every storage operation on a folder."""
 
 import itertools
-import os
 from contextlib import contextmanager
 
 from lightning_preempt._store.backends import Folder
-
-IS_SOAK = bool(os.environ.get("SOAK"))
 
 
 @contextmanager
