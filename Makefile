@@ -9,7 +9,7 @@ lowest = $(shell sed -nE 's/.*$(1)>=([0-9.]+)".*/\1/p' pyproject.toml)
 LOWEST = $(shell sed -nE '/^dependencies/,/^dev = /s/.*"([a-z0-9]+)>=([0-9.]+)".*/\1==\2/p' pyproject.toml)
 QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/manager tests/platforms/test_job_ids.py \
 	tests/lightning/test_private_api.py tests/state/test_attributes.py tests/checks/test_batches.py \
-	tests/fit/test_controller.py tests/test_callback.py tests/test_fixtures.py \
+	tests/session/test_attempt.py tests/test_callback.py tests/test_fixtures.py \
 	tests/test_patches.py tests/test_structure.py
 
 .PHONY: demo test test-quick test-exact test-lowest test-older-lightning test-libraries test-launchers test-sharded test-gpu gpu-packages test-clusters test-mount lint soak bench servers

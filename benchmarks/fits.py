@@ -11,13 +11,13 @@ import lightning as L
 import numpy as np
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
+from lightning_preempt._fit.controller import SaveController
+from lightning_preempt._lightning.restore import Restore
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks.tools import MIB, bucket, in_own_process, peak_memory, timed
 from lightning_preempt import PreemptCheckpoint
-from lightning_preempt._fit.controller import SaveController
 from lightning_preempt._io.reader import _RankLoad
-from lightning_preempt._lightning.restore import Restore
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._store.backends import Folder
 from lightning_preempt._store.buckets import Bucket

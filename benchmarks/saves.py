@@ -9,12 +9,12 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
+from lightning_preempt._fit.controller import SaveController
 
 from benchmarks.arms import OURS, BareCopy, Dcp, flush
 from benchmarks.fits import Stack, fit
 from benchmarks.tools import bucket, in_own_process, timed
 from lightning_preempt import PreemptCheckpoint
-from lightning_preempt._fit.controller import SaveController
 from lightning_preempt._manager.manager import CheckpointManager
 from tests.support.processes import Launch, note
 

@@ -13,7 +13,6 @@ from lightning_preempt._log import printable
 from lightning_preempt._platforms import job_ids
 from lightning_preempt._platforms.notices import CLOUDS
 from lightning_preempt._store.clients import require_driver
-from lightning_preempt._store.names import ATTEMPTS
 from lightning_preempt._store.unexpanded import refuse_unexpanded
 from lightning_preempt._store.urls import normalize, scheme_of
 
@@ -43,6 +42,7 @@ class Settings:
     sync_dirs: Mapping[str, str]  # As typed, and in full.
     weights_only: bool
     exclude_state: tuple[str, ...]
+    include_state: tuple[str, ...]
     storage_options: Mapping[str, object] = field(repr=False)
     # Names the process that made the callback, also in the ranks that it spawns.
     origin: str = field(default_factory=lambda: _tokens[os.getpid()])
@@ -77,9 +77,7 @@ def store_url(given: str | os.PathLike[str]) -> str:
 def resolve_job_id(given: object, dirpath: str) -> job_ids.JobId:
     if (value := key(given, "job_id")) is not None:
         return job_ids.JobId(value, "the job_id argument")
-    # Release 0.1 took that variable for the job's ID.
-    began_as_0 = os.environ.get("TORCHELASTIC_RUN_ID") == "0" and os.path.isdir(os.path.join(dirpath, "0", ATTEMPTS))
-    if found := job_ids.detect(fallback=None if scheme_of(dirpath) else "0" if began_as_0 else "default"):
+    if found := job_ids.detect(fallback=None if scheme_of(dirpath) else "default"):
         return found
     raise ConfigurationError(
         f"No job ID was found, and {printable(dirpath)} may be shared with other jobs. Pass job_id=, or set "
@@ -132,13 +130,13 @@ def folders(value: Any) -> dict[str, str]:
     return {os.path.normpath(each): folder for each, folder in resolved}
 
 
-def patterns(value: object) -> tuple[str, ...]:
+def patterns(value: object, argument: str) -> tuple[str, ...]:
     if value is None:
         return ()
     typed = value.split(",") if isinstance(value, str) else list(value) if isinstance(value, Iterable) else [value]
     if all(isinstance(each, str) and each.strip() for each in typed):
         return tuple(str(each).strip() for each in typed)
-    raise ConfigurationError(f'exclude_state must be a pattern such as "*.cache", or a list of them, not {value!r}.')
+    raise ConfigurationError(f'{argument} must be a pattern such as "*.cache", or a list of them, not {value!r}.')
 
 
 def options(value: object) -> dict[str, object]:

@@ -1,25 +1,24 @@
 """The callback. Its hooks, in the order in which they run, are the table of contents of the package."""
 
 import os
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
 from lightning_preempt import _settings as check
-from lightning_preempt._artifacts.trackers import join_runs
 from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._checks.plan import current_plan
 from lightning_preempt._durations import parse_duration
 from lightning_preempt._errors import ConfigurationError
-from lightning_preempt._fit import rehearsal
-from lightning_preempt._fit.auto_resume import auto_resume
-from lightning_preempt._fit.ckpt_path import accept_for_evaluation
-from lightning_preempt._fit.protected_fit import ProtectedFit
+from lightning_preempt._lightning import rehearsal
+from lightning_preempt._lightning.evaluation import accept_for_evaluation
+from lightning_preempt._lightning.fit_loop import FitLoop
 from lightning_preempt._lightning.isolation import isolate
-from lightning_preempt._lightning.snapshot import Boundary
+from lightning_preempt._lightning.tracker_runs import join_runs
 from lightning_preempt._lightning.trackers import patch_before_loggers
 from lightning_preempt._lightning.workarounds import is_trial_run
 from lightning_preempt._patches import Patches
+from lightning_preempt.checkpoint_io import for_callback
 
 if TYPE_CHECKING:
     import lightning.pytorch as pl
@@ -61,6 +60,7 @@ class PreemptCheckpoint(Callback):
         weights_only: `False` lets a resume run pickled code from the store, as in `torch.load`.
         exclude_state: Glob patterns of attributes that a resume leaves alone, as the log spells them, such as
             `"*.cache"`. `"*"` is all of them.
+        include_state: Likewise, of attributes that come back although the rules would leave them to the script.
         storage_options: Passed to fsspec, on top of its own configuration.
     """
 
@@ -85,6 +85,7 @@ class PreemptCheckpoint(Callback):
         sync_dirs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
         weights_only: bool = True,
         exclude_state: str | Sequence[str] = (),
+        include_state: str | Sequence[str] = (),
         storage_options: dict[str, Any] | None = None,
     ) -> None:
         url = check.store_url(dirpath)
@@ -106,13 +107,13 @@ class PreemptCheckpoint(Callback):
             sync_artifacts=check.flag(sync_artifacts, "sync_artifacts"),
             sync_dirs=check.folders(sync_dirs),
             weights_only=check.flag(weights_only, "weights_only"),
-            exclude_state=check.patterns(exclude_state),
+            exclude_state=check.patterns(exclude_state, "exclude_state"),
+            include_state=check.patterns(include_state, "include_state"),
             storage_options=check.options(storage_options),
         )
         if plan := current_plan():
             self._settings = rehearsal.scratch_settings(self._settings, plan)
-        self._fit: ProtectedFit | None = None
-        self._auto_resume: Iterator[None] = iter(())
+        self._fit: FitLoop | None = None
         self._evaluation, self._early_hook = Patches(), patch_before_loggers()
 
     @property
@@ -126,7 +127,7 @@ class PreemptCheckpoint(Callback):
         Any hook or thread of any one rank may call this. Outside a `fit` it does nothing.
         """
         if fit := self._fit:
-            fit.save_request.is_open = True
+            fit.session.request_save()
 
     def _before_loggers(self, trainer: Trainer) -> None:
         """Lightning is about to start the loggers. Those of W&B and MLflow go on with the earlier attempt's run."""
@@ -134,49 +135,39 @@ class PreemptCheckpoint(Callback):
             join_runs(trainer, self._settings)
 
     def setup(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
-        """Opens the job, and checks that its store works."""
+        """Opens the job, and checks that its store works. From here on, `FitLoop` drives the resume and the saves."""
         self._close(None)  # Lightning skips our `on_exception` if an earlier callback's raises.
         trainer = cast(Trainer, trainer)
+        io = for_callback(weights_only=self._settings.weights_only)
         if stage != "fit":
-            accept_for_evaluation(trainer, self._settings, self._evaluation)
-        elif not is_trial_run(trainer):
-            if sum(isinstance(callback, PreemptCheckpoint) for callback in trainer.callbacks) > 1:
-                raise ConfigurationError("The Trainer has two PreemptCheckpoint callbacks. Remove one.")
-            if not (plan := current_plan()) or plan.is_protected:
-                self._fit = ProtectedFit(trainer, self, self._settings, self._on_restore, self._on_boundary)
-                self._auto_resume = auto_resume(self._fit)
-                next(self._auto_resume)
-                self._settings = self._fit.settings
-            if plan:
-                rehearsal.attend(trainer, self._settings, plan, self._fit)
+            accept_for_evaluation(trainer, self._settings, io, self._evaluation)
+            return
+        if is_trial_run(trainer):
+            return
+        if sum(isinstance(callback, PreemptCheckpoint) for callback in trainer.callbacks) > 1:
+            raise ConfigurationError("The Trainer has two PreemptCheckpoint callbacks. Remove one.")
+        plan = current_plan()
+        if not plan or plan.is_protected:
+            self._fit = FitLoop(trainer, self, self._settings, io)
+            self._fit.open()
+            self._settings = self._fit.session.settings
+        if plan:
+            rehearsal.attend(trainer, self._settings, plan, self._fit)
 
-    def _on_restore(self) -> None:
-        """Lightning is about to load `ckpt_path`. The job's newest valid checkpoint takes its place."""
-        next(self._auto_resume)
-
-    def _on_boundary(self, boundary: Boundary) -> None:
-        """Before each batch and each validation, and at the end: saves if that is due, and stops if preempted."""
-        assert self._fit
-        next(self._auto_resume, None)  # The first time, claims the job.
-        if self._fit.controller:
-            self._fit.controller.on_boundary(boundary)
-        if boundary is Boundary.END:
-            self._fit.training.note_finished()
-
-    def on_train_batch_start(self, *args: object, **kwargs: object) -> None:
+    def on_train_batch_start(self, trainer: "pl.Trainer", *args: object, **kwargs: object) -> None:
         """Only now is it known whether this batch ends the epoch."""
-        if self._fit and self._fit.controller:
-            self._fit.controller.note_batch()
+        if self._fit and trainer.accumulate_grad_batches > 1 and trainer.is_last_batch:
+            self._fit.session.close_window_early()
 
     def on_before_optimizer_step(self, *args: object, **kwargs: object) -> None:
         """A save copies most of the state during the forward and backward pass. Here the step waits for the rest."""
-        if self._fit and self._fit.controller:
-            self._fit.controller.fence()
+        if self._fit:
+            self._fit.session.before_update()
 
     def on_validation_batch_start(self, *args: object, **kwargs: object) -> None:
         """A preemption does not wait for a long validation to end."""
         if self._fit:
-            self._fit.stop_if_preempted()
+            self._fit.session.stop_if_preempted()
 
     def teardown(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
         """Leaves the Trainer, the loaders and the signal handlers as they were."""
@@ -187,10 +178,10 @@ class PreemptCheckpoint(Callback):
         self._close(exception)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_fit": None, "_auto_resume": iter(()), "_evaluation": Patches()}
+        return {**vars(self), "_fit": None, "_evaluation": Patches()}
 
     def _close(self, exception: BaseException | None) -> None:
-        fit, self._fit, self._auto_resume = self._fit, None, iter(())
+        fit, self._fit = self._fit, None
         self._evaluation.close()
         if fit:
             fit.close(exception)

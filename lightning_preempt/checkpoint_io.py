@@ -1,9 +1,9 @@
-"""The one way from a state tree to a committed folder and back: a Lightning plugin, which the callback uses too."""
+"""`ShardedIO` with the interface of a Lightning plugin. The callback saves and loads through one too."""
 
 import io
 import os
 import re
-from collections.abc import Callable, Iterable
+from collections.abc import Callable
 from contextlib import suppress
 from typing import Any
 
@@ -15,21 +15,18 @@ from lightning_preempt._bases import CheckpointIO
 from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, PreemptError
 from lightning_preempt._io import fallback
-from lightning_preempt._io.flatten import flatten
-from lightning_preempt._io.keys import OPTIONAL_KEYS, without_our_keys
+from lightning_preempt._io.keys import without_our_keys
 from lightning_preempt._io.pending import PendingSave
-from lightning_preempt._io.ranks import Ranks
-from lightning_preempt._io.reader import Checkpoint, LoadOptions, LoadTarget
+from lightning_preempt._io.reader import LoadOptions
 from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
-from lightning_preempt._io.shards import RankShards, ShardCopier
-from lightning_preempt._io.writer import BeforeCommit, Writer
+from lightning_preempt._io.sharded import ShardedIO
+from lightning_preempt._io.shards import RankShards
 from lightning_preempt._lightning.last_checkpoint import patch_last_lookup
 from lightning_preempt._log import log
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store import names, urls
 from lightning_preempt._store.checkpoint import read_manifest
-from lightning_preempt._store.history import History
 from lightning_preempt._store.job import Job
-from lightning_preempt._store.manifest import Manifest, Summary
 from lightning_preempt._store.store import MissingObjectError, Store
 
 __all__ = ["ShardedCheckpointIO"]
@@ -37,7 +34,7 @@ __all__ = ["ShardedCheckpointIO"]
 _ORDINARY_FILE_BYTES = 4 << 30  # Only to set the time limit of a read.
 
 
-class ShardedCheckpointIO(CheckpointIO):
+class ShardedCheckpointIO(ShardedIO, CheckpointIO):
     """Writes sharded, checksummed checkpoints in the background. Reads those, and ordinary `.ckpt` files.
 
     Each path becomes a folder. Saving to it again replaces its checkpoint only once the new one is committed.
@@ -47,13 +44,12 @@ class ShardedCheckpointIO(CheckpointIO):
         storage_options: Passed to fsspec, on top of its own configuration.
     """
 
-    _pending: PendingSave | None
-
     def __init__(self, *, weights_only: bool = True, storage_options: dict[str, Any] | None = None) -> None:
-        self._weights_only = check.flag(weights_only, "weights_only")
+        super().__init__(weights_only=check.flag(weights_only, "weights_only"))
         self._storage_options = check.options(storage_options)
         self._last_lookup = patch_last_lookup()
-        self._reset(Ranks())
+        self._process = os.getpid()
+        self._pending: PendingSave | None = None
 
     @gc_paused()
     def save_checkpoint(self, checkpoint: Any, path: str | os.PathLike[str], storage_options: Any = None) -> None:
@@ -71,7 +67,7 @@ class ShardedCheckpointIO(CheckpointIO):
             with suppress(OSError):  # The save will report it.
                 os.makedirs(os.path.dirname(store.url), exist_ok=True)  # ModelCheckpoint may put a link there at once.
         self.wait()
-        shards = self._copy(checkpoint)
+        shards = self.copy(checkpoint)
         if (unsafe := {**shards.needs_code, **shards.needs_class}) and self._weights_only:
             place, kind = next(iter(unsafe.items()))
             log.warning(f"Loading {store} will be refused, because {place} is a {kind}. {SAFE_LOAD_FIX}")
@@ -103,7 +99,7 @@ class ShardedCheckpointIO(CheckpointIO):
         store = self._open(path)
         if not fallback.is_ours(store):
             return torch.load(_ordinary_file(store), map_location=map_location or "cpu", weights_only=weights_only)
-        state = without_our_keys(self._load(store, weights_only, LoadTarget()).state)
+        state = without_our_keys(fallback.load(store, LoadOptions(weights_only)).state)
         if isinstance(map_location, str | torch.device) and torch.device(map_location).type != "cpu":
             return apply_to_collection(state, torch.Tensor, lambda tensor: tensor.to(map_location))
         return state
@@ -119,65 +115,23 @@ class ShardedCheckpointIO(CheckpointIO):
     def teardown(self) -> None:
         """Waits as `wait` does, and frees the memory that holds the copy."""
         self.wait()
-        self._copier.release()
-
-    # The pipeline. The methods above use it for one process, and `CheckpointManager` for all ranks of a job.
-
-    @classmethod
-    def _across(cls, ranks: Ranks) -> "ShardedCheckpointIO":
-        """An instance for the pipeline alone. Every rank must make the same calls on it."""
-        checkpoint_io = cls.__new__(cls)
-        checkpoint_io._reset(ranks)
-        return checkpoint_io
-
-    def _copy(self, state: object, parameters: Iterable[torch.Tensor] = (), *, defer: bool = False) -> RankShards:
-        """The only part of a save that training waits for. No `_upload` may be running."""
-        return self._copier.copy(flatten(state, OPTIONAL_KEYS), parameters, defer=defer)
-
-    def _upload(
-        self, shards: RankShards, folder: Store, summary: Summary, save: PendingSave, before_commit: BeforeCommit
-    ) -> Manifest | None:
-        """Checksums, uploads and commits, on the thread of `save`."""
-        return self._writer.write(shards, folder, summary, save, before_commit)
-
-    def _load(self, store: Store, weights_only: bool, target: LoadTarget) -> Checkpoint:
-        return fallback.load(store, LoadOptions(weights_only, self._ranks, target))
-
-    def _load_newest(
-        self,
-        job: Job,
-        history: History,
-        weights_only: bool,
-        target: LoadTarget,
-        fit: int,
-        max_rollback_steps: int | None,
-    ) -> fallback.SearchResult:
-        found = fallback.load_newest_valid(
-            job, LoadOptions(weights_only, self._ranks, target), fit, max_rollback_steps, history
-        )
-        if found.checkpoint and found.name:
-            before = next(map(job.folder, filter(found.name.replaces, found.history.committed)), None)
-            self._writer.continue_from(
-                found.checkpoint.folder, found.checkpoint.manifest, before, is_trusted=not found.damaged
-            )
-        return found
-
-    # The plugin's own bookkeeping.
+        self.release()
 
     def __getstate__(self) -> dict[str, object]:
         return {**vars(self), **dict.fromkeys(("_last_lookup", "_copier", "_writer", "_pending"))}
 
     def __setstate__(self, state: dict[str, object]) -> None:
         vars(self).update(state, _last_lookup=patch_last_lookup())
-        self._reset(Ranks())
+        self._start_afresh()
 
-    def _reset(self, ranks: Ranks) -> None:
-        self._ranks, self._copier, self._writer, self._process = ranks, ShardCopier(ranks), Writer(ranks), os.getpid()
+    def _start_afresh(self) -> None:
+        self.connect(Ranks())
+        self._process = os.getpid()
         self._pending = None
 
     def _own_pending(self) -> PendingSave | None:
         if self._process != os.getpid():  # A fork has none of the threads.
-            self._reset(self._ranks)
+            self._start_afresh()
         return self._pending
 
     def _enqueue(self, task: Callable[[PendingSave], None]) -> None:
@@ -202,8 +156,9 @@ class ShardedCheckpointIO(CheckpointIO):
         _refuse_real_job(job, bool(history.recorded_attempts))
         history = job.prune(history, history.abandoned(history.next_attempt()))
         name = names.CheckpointName(history.next_attempt(), history.next_sequence(), fit=1, step=step)
-        self._upload(shards, job.folder(name), {"step": step}, save, lambda manifest: None)
-        job.prune(history, sorted(filter(name.replaces, history.files)))
+        with self.upload(shards, job.folder(name), {"step": step}, save):
+            replaced = sorted(filter(name.replaces, history.files))
+        job.prune(history, replaced)
 
     def _find_last(self, places: list[tuple[str, str]], ask_lightning: Callable[[], str | None]) -> str | None:
         """The newest committed checkpoint in these folders whose name matches that folder's pattern."""
@@ -222,6 +177,13 @@ class ShardedCheckpointIO(CheckpointIO):
 
     def _open(self, path: str | os.PathLike[str], storage_options: object = None) -> Store:
         return Store.open(urls.normalize(path, "path"), {**self._storage_options, **check.options(storage_options)})
+
+
+def for_callback(*, weights_only: bool) -> ShardedCheckpointIO:
+    """One that is no Trainer's plugin, and so leaves Lightning's search for `ckpt_path="last"` alone."""
+    sharded_io = ShardedCheckpointIO(weights_only=weights_only)
+    del sharded_io._last_lookup
+    return sharded_io
 
 
 def _remove(job: Job) -> None:

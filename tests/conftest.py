@@ -15,6 +15,7 @@ import torch._dynamo  # isort: skip
 from lightning_preempt import PreemptCheckpoint  # noqa: F401
 from lightning_preempt._platforms import job_ids
 from tests.support import servers
+from tests.support.internals import set_limits
 
 torch.set_num_threads(1)
 os.environ["LIGHTNING_PREEMPT_NOTICES"] = "off"
@@ -88,4 +89,4 @@ def impatient(monkeypatch):
 @pytest.fixture
 def slow_steps(monkeypatch):
     """The ranks then meet at every step, so a test can name the step at which they act on one rank's news."""
-    monkeypatch.setattr("lightning_preempt._fit.controller.SLOW_STEP_SECONDS", 0.0)
+    set_limits(monkeypatch, SLOW_STEP_SECONDS=0.0)

@@ -9,8 +9,9 @@ import torch
 from lightning_preempt import PreemptCheckpoint, ShardedCheckpointIO
 from tests.support.commands import ROOT
 from tests.support.examples import launch_example
+from tests.support.internals import settle
 from tests.support.processes import Launch, kill_job, note
-from tests.support.training import Model, Samples, digest, loader, settle
+from tests.support.training import Model, Samples, digest, loader
 
 
 def test_hydra_multirun(tmp_path):

@@ -6,14 +6,11 @@ from contextlib import suppress
 
 from lightning_preempt._artifacts.folders import UserFolder
 from lightning_preempt._artifacts.source import ArtifactSource
-from lightning_preempt._artifacts.sources import TensorBoardHistory, find_sources
 from lightning_preempt._artifacts.uploader import ArtifactUploader
-from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import DamagedCheckpointError, StoreError
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Checkpoint
 from lightning_preempt._log import counted, log, printable
-from lightning_preempt._patches import Patches
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._settings import Settings
 from lightning_preempt._store.chunks import ChunkStore, is_same
 from lightning_preempt._store.job import Job
@@ -23,9 +20,8 @@ from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
 class ArtifactRestorer:
     """Matches the stored files to this attempt's sources. Rank 0 fetches them."""
 
-    def __init__(self, trainer: Trainer, settings: Settings, job: Job, patches: Patches) -> None:
+    def __init__(self, artifacts: dict[str, ArtifactSource], settings: Settings, job: Job) -> None:
         self._job, self._chunks = job, ChunkStore(job.store)
-        artifacts = find_sources(trainer, patches) if settings.sync_artifacts else {}
         folders = [
             UserFolder(typed, folder, not_below={settings.dirpath, settings.job_url}, others=artifacts.values())
             for typed, folder in settings.sync_dirs.items()
@@ -33,7 +29,7 @@ class ArtifactRestorer:
         # The folders come first, so that a stale copy in one never replaces a logger's own.
         self._sources = {**{folder.key: folder for folder in folders}, **artifacts}
         self._restored: SyncedFolders = {}
-        self.event_files: list[str] = []  # This attempt's, for its record.
+        self.own_files: list[str] = []  # Those that this attempt has begun, for its record.
 
     def restore(self, checkpoint: Checkpoint | None, ranks: Ranks) -> None:
         """Every rank must call this."""
@@ -68,20 +64,18 @@ class ArtifactRestorer:
                 f"Not restoring {counted(len(held), 'file')} of {printable(key)}, which this attempt does not sync. "
                 "They stay in the store for one that does."
             )
-        boards = [source for source in self._sources.values() if isinstance(source, TensorBoardHistory)]
-        self.event_files = [os.path.basename(path) for board in boards if (path := board.newest_file())]
+        self.own_files = [name for source in self._sources.values() for name in source.own_files()]
         for key, source in self._sources.items():
             self._restored[key] = {
                 name: file for name, file in synced.get(key, {}).items() if self._fetch(source, name, file)
             }
             paths = [os.path.join(source.folder, name) for name in self._restored[key]]
             source.restored(paths)
-            if isinstance(source, TensorBoardHistory) and len(source.files()) > len(paths) + 1:
-                source.hide(self._earlier_event_files(), except_for=paths)
+            source.hide_lost(self._files_of_earlier_attempts, restored=paths)
 
-    def _earlier_event_files(self) -> set[str]:
+    def _files_of_earlier_attempts(self) -> set[str]:
         records = self._job.records()
-        return {name for start, _ in records.values() for name in start.get("event_files", [])} - set(self.event_files)
+        return {name for start, _ in records.values() for name in start.get("event_files", [])} - set(self.own_files)
 
     def _fetch(self, source: ArtifactSource, name: str, file: SyncedFile) -> bool:
         path, top = os.path.join(source.folder, name), os.path.realpath(source.folder)

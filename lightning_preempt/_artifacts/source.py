@@ -38,6 +38,13 @@ class ArtifactSource:
     def restored(self, paths: Collection[str]) -> None:
         """Called on rank 0, once the files are in place."""
 
+    def own_files(self) -> list[str]:
+        """The names of the files that only this attempt writes."""
+        return []
+
+    def hide_lost(self, of_earlier_attempts: Callable[[], Collection[str]], restored: Collection[str]) -> None:
+        """Called on rank 0, where such files may hold steps that were lost."""
+
     def adapt(self, checkpoint: StateTree) -> None:
         """Called on every rank, before Lightning loads the checkpoint."""
 

@@ -1,4 +1,4 @@
-"""The one line that a resume's check ends in. Only a match says "verified", and only a fault says "differs"."""
+"""The one line that a resume's check ends in. Only a match says "verified"."""
 
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -17,23 +17,16 @@ _COMPARED = {
 _SUBJECTS = {**_COMPARED, Quantity.DATA: "the data", Quantity.COUNTERS: "a counter"}
 
 
-class Change(NamedTuple):
-    """Something that the user has changed between two attempts, and the first quantity that it can affect."""
-
-    reach: Quantity
-    name: str
-
-
 class RankResult(NamedTuple):
     """One rank's comparison."""
 
     findings: list[Finding]
-    changes: list[Change]
+    edits: list[str]  # What the user has changed since the earlier attempt.
     cause: str  # Of its first difference.
 
 
 class Verdict(NamedTuple):
-    """`outcome` is what `status` shows: verified, rounding, differs, changed or unchecked."""
+    """`outcome` is what `status` shows: verified, rounding, differs or unchecked."""
 
     outcome: str
     message: str
@@ -44,10 +37,10 @@ def unchecked(step: int, *, is_resized: bool = False) -> Verdict:
     return Verdict("unchecked", f"There is nothing to compare the resume from step {step} with: {why}.")
 
 
-def judge_rank(before: Fingerprint, now: Fingerprint, changes: list[Change]) -> RankResult:
+def judge_rank(before: Fingerprint, now: Fingerprint, edits: list[str]) -> RankResult:
     findings = compare(before, now)
     first = next((finding for finding in findings if finding.match is Match.DIFFERENT), None)
-    return RankResult(findings, changes, causes.after_resume(first.quantity, before, now) if first else "")
+    return RankResult(findings, edits, causes.after_resume(first.quantity, before, now) if first else "")
 
 
 def judge(step: int, results: Sequence[RankResult]) -> Verdict:
@@ -63,17 +56,14 @@ def judge(step: int, results: Sequence[RankResult]) -> Verdict:
     is_same_batch = first.quantity > Quantity.DATA and results[rank].findings[0][:2] == (Quantity.DATA, Match.EXACT)
     before_it = " The batch was the same." * is_same_batch
     subject = _SUBJECTS[first.quantity]
-    if changes := sorted({name for result in results for reach, name in result.changes if reach <= first.quantity}):
-        return Verdict(
-            "changed",
-            f"After the resume from step {step}, {subject} is not as before {where}. That is to be expected, since "
-            f"you have changed {listed(changes, separator=', ')}.{before_it}",
-        )
+    edits = sorted({name for result in results for name in result.edits})
+    why = f"Likely causes: {results[rank].cause}. `lightning-preempt rehearse` tests a fix in minutes."
+    if edits:
+        why = f"Since that attempt, you have changed {listed(edits, separator=', ')}."
     return Verdict(
         "differs",
         f"After the resume from step {step}, {subject} differs from the earlier attempt's {where}.{before_it} "
-        f"Training goes on, but not to the same bits. Likely causes: {results[rank].cause}. "
-        "`lightning-preempt rehearse` tests a fix in minutes.",
+        f"Training goes on, but not to the same bits. {why}",
     )
 
 

@@ -13,8 +13,8 @@ from numpy.typing import NDArray
 
 from lightning_preempt._io.fragments import Part
 from lightning_preempt._io.plan import region
-from lightning_preempt._io.rebuild import dtype_named
 from lightning_preempt._store.manifest import Piece, StoredTensor
+from lightning_preempt._values.types import dtype_named
 
 _LARGE_BYTES = 4 << 20
 _ALIGNMENT = 64

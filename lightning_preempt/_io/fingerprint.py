@@ -4,7 +4,6 @@ DDP keeps equal only what its reducer manages, and only while every optimizer is
 unfrozen after the start, ignored parameters and callbacks' state may all differ. So equality is measured, not assumed.
 """
 
-import ctypes
 from collections.abc import Collection, Mapping, Sequence
 
 import torch
@@ -12,9 +11,9 @@ import xxhash
 
 from lightning_preempt._io.plan import SHARD_BYTES
 from lightning_preempt._store.threads import in_parallel
+from lightning_preempt._values.arrays import as_integers, memory_of
 
 _COLUMNS = 1021  # A prime, so that the table lines up with no tensor's own rows.
-_INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 
 
 def fingerprints(tensors: Mapping[str, torch.Tensor], *, unread: Collection[str] = ()) -> dict[str, int]:
@@ -40,16 +39,6 @@ def digests(tensors: Sequence[torch.Tensor]) -> list[int]:
 def digest_on_host(tensor: torch.Tensor) -> int:
     dense = tensor if tensor.is_cpu and tensor.is_contiguous() else _bytes(tensor).cpu()
     return xxhash.xxh3_64(memory_of(dense)).intdigest()
-
-
-def memory_of(tensor: torch.Tensor) -> memoryview:
-    """Valid while this contiguous tensor lives. `Tensor.numpy` would forbid the script ever to resize it."""
-    return memoryview((ctypes.c_char * tensor.nbytes).from_address(tensor.data_ptr()) if tensor.nbytes else b"")
-
-
-def as_integers(tensor: torch.Tensor) -> torch.Tensor:
-    """The same memory under a dtype that every device can copy, bit for bit."""
-    return tensor.view(_INTEGERS.get(tensor.itemsize, tensor.dtype))
 
 
 def marginal_sums(tensor: torch.Tensor) -> torch.Tensor:

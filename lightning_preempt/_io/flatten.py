@@ -1,52 +1,33 @@
 """Splits a state tree into JSON and a flat table of dense tensors. `rebuild` is the inverse.
 
-In the JSON, scalars and lists stand for themselves, and anything else is an object with one key that names its kind.
+In the JSON, scalars and lists stand for themselves. Anything else is an object with one key: a tag from the table in
+`_values/types.py`, or one of "tensor", "distributed", "object", "member" and "pickle".
 """
 
-import argparse
-import base64
-import collections
-import datetime
 import enum
 import io
 import math
-import pathlib
 import pickle
 import re
-import sys
 import warnings
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Collection, ItemsView, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
 
-import numpy as np
 import torch
-from torch.utils._pytree import tree_map_only
 
 from lightning_preempt._errors import ConfigurationError
-from lightning_preempt._io import dtensors, fragments, objects
+from lightning_preempt._io import fragments
 from lightning_preempt._log import printable
 from lightning_preempt._store.manifest import MAX_DIMENSIONS
+from lightning_preempt._values import dtensors, objects
+from lightning_preempt._values.types import MAX_INTEGER_BITS, split_bytes, type_of
+from lightning_preempt._values.walk import Path
 
 Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
-Path = tuple[object, ...]  # The keys and indices that lead to a value.
 
-COLLECTIONS: dict[str, type] = {"tuple": tuple, "set": set, "frozenset": frozenset, "size": torch.Size}
-DEFAULT_FACTORIES = {kind.__name__: kind for kind in (list, dict, set, int, float)}
-SPARSE_PARTS = {
-    "sparse_csr": ("crow_indices", "col_indices", "values"),
-    "sparse_bsr": ("crow_indices", "col_indices", "values"),
-    "sparse_csc": ("ccol_indices", "row_indices", "values"),
-    "sparse_bsc": ("ccol_indices", "row_indices", "values"),
-    "sparse_coo": ("_indices", "_values"),
-}
-
-_COLLECTION_KINDS = {kind: name for name, kind in COLLECTIONS.items()}
-_MAX_INLINE_BYTES = 16 << 10
 _MAX_DEPTH = 100
-_RESOLVER = re.compile(r"\$\{(?=[^}]*:)")
 _MAX_OBJECTS = 10_000  # Within one of the script's own.
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_./-]")
 
@@ -73,32 +54,6 @@ def flatten(state: object, optional: Collection[str] = ()) -> FlatState:
     return flattener.flat
 
 
-def omegaconf_as_data(config: Any) -> object:
-    """Fills in what a part of a config takes from the rest. No resolver is run, as one may read a secret."""
-    omegaconf = sys.modules["omegaconf"]
-    as_data, root = omegaconf.OmegaConf.to_container, config._get_root()
-    if root is not config:
-        with suppress(omegaconf.errors.OmegaConfBaseException):
-            escaped = tree_map_only(str, lambda text: _RESOLVER.sub(r"\\${", text), as_data(root, resolve=False))
-            whole = omegaconf.OmegaConf.create(escaped, flags={"allow_objects": True})
-            if omegaconf.OmegaConf.is_config(part := omegaconf.OmegaConf.select(whole, config._get_full_key(None))):
-                return as_data(part, resolve=True)
-    return as_data(config, resolve=False)
-
-
-def torch_name(value: torch.dtype | torch.layout) -> str:
-    return str(value).removeprefix("torch.")
-
-
-def is_plain_data(value: Any) -> bool:
-    """Whether `value` holds only tensors, arrays, numbers and text, and so is cheap to save and safe to load."""
-    if type(value) in (list, tuple, dict):
-        return all(map(is_plain_data, value.values() if type(value) is dict else value))
-    if isinstance(value, np.ndarray | np.generic):
-        return not value.dtype.hasobject
-    return value is None or type(value) in (bool, int, float, str, bytes, torch.Tensor)
-
-
 def tensor_name(*path: object) -> str:
     return _UNSAFE_IN_NAME.sub("_", "/".join(map(str, path)))[:200]
 
@@ -118,103 +73,30 @@ class _Flattener:
         self._objects_left = 0
 
     def encode(self, value: Any, path: Path) -> Json:
-        kind = type(value)
-        if value is None or kind in (bool, int, str):
+        cls = type(value)
+        is_number = (cls is int and value.bit_length() <= MAX_INTEGER_BITS) or (cls is float and math.isfinite(value))
+        if is_number or value is None or cls in (bool, str):
             return value  # type: ignore[no-any-return]
-        if kind is float:
-            return value if math.isfinite(value) else {"float": repr(value)}
-        if kind is torch.Tensor and _is_ordinary(value):
-            return self._dense(value, path)
+        if cls in (torch.Tensor, torch.nn.Parameter) and value.__dict__ and (part := fragments.part_of(value)):
+            return self._part(value, part, path, (id(value), part))
+        if cls is torch.Tensor and _is_dense(value):
+            return self._dense(value.resolve_conj().resolve_neg() if value.is_conj() or value.is_neg() else value, path)
         if len(path) > _MAX_DEPTH:
             raise ConfigurationError(f"{place(path[:6])} contains itself, or is nested too deep. Save a flat copy.")
-        if kind is list:
-            return self._each(value, path)
-        if kind in (torch.Tensor, torch.nn.Parameter):
-            part = fragments.part_of(value)
-            node = self._part(value, part, path, (id(value), part)) if part else self._tensor(value, path)
-        elif dtensors.is_distributed(value):
-            node = self._part(dtensors.local(value), dtensors.part_of(value), path, (path,))
-        else:
-            node = self._container(value, path) or self._array(value, path) or self._plain_value(value, path)
-        return node or self._pickled(value, path)
+        if cls is list:
+            return [self.encode(each, (*path, index)) for index, each in enumerate(value)]
+        if row := type_of(value):
+            parts: Any = row.split(value)
+            is_several = type(parts) is tuple
+            return {row.tag: [self._member(each, path) for each in parts] if is_several else self._member(parts, path)}
+        if dtensors.is_distributed(value):
+            return self._part(dtensors.local(value), dtensors.part_of(value), path, (path,))
+        return self._pickled(value, path)
 
-    def _each(self, values: Iterable[object], path: Path) -> list[Json]:
-        return [self.encode(value, (*path, index)) for index, value in enumerate(values)]
-
-    def _items(self, mapping: Mapping[Any, Any], path: Path) -> list[Json]:
-        return [[self.encode(key, path), self.encode(value, (*path, key))] for key, value in mapping.items()]
-
-    def _container(self, value: Any, path: Path) -> Json:
-        kind = type(value)
-        if kind is dict:
-            return {"dict": self._items(value, path)}
-        if kind is collections.OrderedDict:  # A state_dict keeps `_metadata` in an attribute.
-            return {"ordered_dict": [self._items(value, path), self._items(vars(value), path)]}
-        if kind is collections.Counter:
-            return {"counter": self._items(value, path)}
-        if kind is collections.defaultdict and value.default_factory in DEFAULT_FACTORIES.values():
-            return {"default_dict": [value.default_factory.__name__, self._items(value, path)]}
-        if kind is collections.deque:
-            return {"deque": [self._each(value, path), value.maxlen]}
-        if kind is argparse.Namespace:
-            return {"namespace": self._items(vars(value), path)}
-        if kind in _COLLECTION_KINDS:
-            return {_COLLECTION_KINDS[kind]: self._each(value, path)}
-        omegaconf = sys.modules.get("omegaconf")
-        if omegaconf and kind in (omegaconf.DictConfig, omegaconf.ListConfig):
-            return {"omegaconf": self.encode(omegaconf_as_data(value), path)}
-        if omegaconf and (value is omegaconf.DictConfig or value is omegaconf.ListConfig):
-            return {"omegaconf_type": value.__name__}
-        return None
-
-    def _plain_value(self, value: Any, path: Path) -> Json:
-        kind = type(value)
-        if kind in (bytes, bytearray):
-            return {kind.__name__: self._bytes(value, path)}
-        if kind is complex:
-            return {"complex": self._each((value.real, value.imag), path)}
-        if kind is range:
-            return {"range": [value.start, value.stop, value.step]}
-        if kind is datetime.timedelta:
-            return {"timedelta": [value.days, value.seconds, value.microseconds]}
-        if kind is datetime.date or (kind is datetime.datetime and value.tzinfo in (None, datetime.timezone.utc)):
-            return {kind.__name__: value.isoformat()}
-        if kind in (pathlib.PosixPath, pathlib.WindowsPath):
-            return {"path": str(value)}
-        if kind is torch.dtype:
-            return {"dtype": torch_name(value)}
-        if kind is torch.device:
-            return {"device": str(value)}
-        return None
-
-    def _array(self, value: object, path: Path) -> Json:
-        if isinstance(value, np.dtype) and value.kind not in "OVT":
-            return {"numpy_dtype": value.str}
-        if (type(value) is np.ndarray or isinstance(value, np.generic)) and value.dtype.kind not in "OVT":
-            shape = list(value.shape) if isinstance(value, np.ndarray) else None
-            return {"numpy": [value.dtype.str, shape, self._bytes(value.tobytes(), path)]}
-        return None
-
-    def _bytes(self, data: bytes | bytearray, path: Path) -> Json:
-        if len(data) <= _MAX_INLINE_BYTES:
-            return base64.b64encode(data).decode()
-        return self._dense(torch.frombuffer(bytearray(data), dtype=torch.uint8), path)
-
-    def _tensor(self, tensor: torch.Tensor, path: Path) -> Json:
-        if tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.dim() > MAX_DIMENSIONS:
-            return None
-        layout = torch_name(tensor.layout)
-        if layout == "strided":
-            node = self._dense(tensor.detach().resolve_conj().resolve_neg(), path)
-        elif layout in SPARSE_PARTS:
-            dense = {part: getattr(tensor.detach(), part)() for part in SPARSE_PARTS[layout]}
-            parts = [self._dense(each.resolve_conj().resolve_neg(), (*path, part)) for part, each in dense.items()]
-            node = {"sparse": [layout, list(tensor.shape), parts, tensor.is_sparse and tensor.is_coalesced()]}
-        else:
-            return None
-        if type(tensor) is torch.nn.Parameter:
-            return {"parameter": [node, tensor.requires_grad]}
-        return {"requires_grad": node} if tensor.requires_grad else node
+    def _member(self, part: object, path: Path) -> Json:
+        if isinstance(part, ItemsView):
+            return [[self.encode(key, path), self.encode(value, (*path, key))] for key, value in list(part)]
+        return self.encode(part, path)
 
     def _part(self, tensor: torch.Tensor, part: fragments.Part, path: Path, identity: object) -> Json:
         # Never tied by memory: all ranks must agree on the names, and some may hold an empty part.
@@ -249,7 +131,7 @@ class _Flattener:
             torch.save(value, pickled, pickle_module=_PICKLE)
         except Exception as error:
             problem = error
-        data = None if problem else self._bytes(pickled.getvalue(), path)
+        data = None if problem else self.encode(split_bytes(pickled.getvalue()), path)
         if self._within:
             return {"member": [data, kind, place(path)]}
         if optional:
@@ -279,7 +161,7 @@ class _Flattener:
         described = [
             None,
             self.encode(objects.contents_of(value), path),
-            self._items(objects.attributes_of(value), path),
+            self._member(objects.attributes_of(value).items(), path),
         ]
         self._within.pop()
         return described
@@ -297,13 +179,9 @@ class _Pickler(pickle.Pickler):
 _PICKLE: Any = SimpleNamespace(**{**vars(pickle), "Pickler": _Pickler})
 
 
-def _is_ordinary(tensor: torch.Tensor) -> bool:
-    """Nearly all are, and there may be a hundred thousand."""
-    return (
-        tensor.layout is torch.strided
-        and not (tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_meta or tensor.__dict__)
-        and not (tensor.is_conj() or tensor.is_neg() or tensor.ndim > MAX_DIMENSIONS)
-    )
+def _is_dense(tensor: torch.Tensor) -> bool:
+    is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_meta
+    return tensor.layout is torch.strided and not is_special and tensor.ndim <= MAX_DIMENSIONS
 
 
 def _view(tensor: torch.Tensor) -> tuple[object, ...]:

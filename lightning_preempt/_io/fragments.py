@@ -6,7 +6,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_preempt._io.dtensors import DTensorPart, Shape
+from lightning_preempt._values.dtensors import DTensorPart, Shape
 
 _ATTRIBUTE = "lightning_preempt_part"
 

@@ -5,7 +5,7 @@ from typing import Any
 StateTree = dict[str, Any]  # A Lightning checkpoint. The values are the user's.
 
 KEY = "lightning_preempt"
-OUTPUTS_KEY = "lightning_preempt_outputs"
+OUTPUTS_KEY = "lightning_preempt_outputs"  # Only in formats 1 and 2.
 
 # An object in these that cannot be loaded safely is no obstacle.
 OPTIONAL_KEYS = (

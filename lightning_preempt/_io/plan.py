@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 
-from lightning_preempt._io.dtensors import Shape
+from lightning_preempt._values.dtensors import Shape
 
 SHARD_BYTES = 16 << 20
 _PIECES_PER_RANK = 16  # Keeps every rank within 1/16 of an even share.

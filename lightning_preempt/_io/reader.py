@@ -9,19 +9,19 @@ from typing import Any, NamedTuple
 
 from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import IncompatibleCheckpointError, PreemptError, StoreError
-from lightning_preempt._io import dtensors
 from lightning_preempt._io.assembly import Assembly
 from lightning_preempt._io.flatten import Json
 from lightning_preempt._io.fragments import FlatPart, Part
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._io.objects import ScriptClasses
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.rebuild import rebuild, tensor_names
 from lightning_preempt._io.relay import Relay
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.manifest import Manifest, checksum
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_background, in_parallel
+from lightning_preempt._values import dtensors
+from lightning_preempt._values.objects import ScriptClasses
 
 # Given a stored tensor's name, shape and whether it was sharded: the DTensor or the range that this rank has of it.
 Templates = Callable[[str, tuple[int, ...], bool], "dtensors.DTensor | FlatPart | None"]

@@ -4,7 +4,7 @@ from collections.abc import Iterator, Sequence
 
 import numpy as np
 
-from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store.backends import scatter
 
 TABLE_BYTES = 64 << 20  # The most that is in transit, also on the device.

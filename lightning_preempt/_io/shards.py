@@ -13,15 +13,16 @@ from torch.nn.parameter import is_lazy
 from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._io.deferred import DeferredCopy, can_defer
-from lightning_preempt._io.dtensors import local
 from lightning_preempt._io.fingerprint import fingerprints
-from lightning_preempt._io.flatten import FlatState, Json, torch_name
+from lightning_preempt._io.flatten import FlatState, Json
 from lightning_preempt._io.fragments import Part
 from lightning_preempt._io.plan import PlannedPiece, cut, plan_shards
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.staging import StagedShard, StagingBuffer, view_of
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store import names
 from lightning_preempt._store.manifest import Piece, StoredTensor, TensorTable
+from lightning_preempt._values.arrays import torch_name
+from lightning_preempt._values.dtensors import local
 
 _SMALL_BYTES = 1 << 20
 MIN_DEFERRED_BYTES = 256 << 10  # Of a tensor. A digest of less saves no time.

@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 
 from lightning_preempt._io import host_memory
 from lightning_preempt._io.cuda import PinnedMemory, on_side_streams
-from lightning_preempt._io.fingerprint import as_integers
 from lightning_preempt._io.plan import PlannedPiece, region
+from lightning_preempt._values.arrays import as_integers
 
 _ALIGNMENT = 64
 _VIEW_BYTES = 64 << 10  # Below this, making two views costs more than the copy.

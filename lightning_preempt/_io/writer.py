@@ -1,27 +1,23 @@
 """The background half of a save: each rank checksums and uploads its shards, and rank 0 commits."""
 
 import json
-import math
 import time
 from collections import deque
-from collections.abc import Callable
-from contextlib import suppress
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, field
 from functools import partial
-from typing import NamedTuple, TypeVar, cast
+from typing import NamedTuple
 
 from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import PreemptError, StateChangedError, StoreError
 from lightning_preempt._io.pending import PendingSave
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.shards import RankShards
+from lightning_preempt._ranks.ranks import LONG_WAIT_SECONDS, Ranks
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.manifest import File, Manifest, Piece, Summary, TensorTable, checksum
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
-
-T = TypeVar("T")
-BeforeCommit = Callable[[Manifest], None]  # Runs on rank 0. It may add to the manifest, or raise to prevent the commit.
 
 MIN_COPY_BYTES = 256 << 10  # Below this, an upload is quicker than a copy and its checks.
 
@@ -74,37 +70,42 @@ class Writer:
         if manifest.versions:
             self._sources += [two_back, partial(dict, _sources_in(resumed, manifest))]
 
+    @contextmanager
     def write(
-        self, shards: RankShards, folder: Store, summary: Summary, save: PendingSave, before_commit: BeforeCommit
-    ) -> Manifest | None:
-        """Commits once every rank has reported, or raises on all ranks alike. Only rank 0 gets the manifest.
+        self, shards: RankShards, folder: Store, summary: Summary, save: PendingSave
+    ) -> Iterator[Manifest | None]:
+        """Commits once every rank has reported, or raises on all ranks alike.
 
-        A rank is waited for as long as it lives, since an upload may outlast the time limit of a collective.
+        Only rank 0 gets the manifest. The body may add to it, or raise to prevent the commit.
         """
-        ranks, topic, others = self._ranks, folder.url.rpartition("/")[2], range(1, self._ranks.size)
+        ranks = self._ranks
+        topic = folder.url.rpartition("/")[2]
         stored: _Sources = {}
-        mine = _result_or_error(lambda: self._upload(shards, folder, save, stored))
-
-        def commit() -> Manifest:
-            theirs = [cast(_UploadReport | PreemptError, ranks.receive(topic, rank, math.inf)) for rank in others]
-            manifest = _manifest(shards.table(is_shared=True), list(map(_unwrap, [mine, *theirs])), summary)
-            before_commit(manifest)
-            manifest.summary["time"] = time.time()
-            checkpoint.commit(folder, manifest)
-            return manifest
-
-        if ranks.rank == 0:
-            outcome: Manifest | PreemptError | None = _result_or_error(commit)
-            for rank in others:
-                ranks.send(topic, rank, outcome if isinstance(outcome, PreemptError) else None)
-        else:
+        mine: _UploadReport | PreemptError
+        try:
+            mine = self._upload(shards, folder, save, stored)
+        except Exception as error:
+            mine = _as_ours(error)
+        failure = None
+        if ranks.rank > 0:
             ranks.send(topic, 0, mine)
-            outcome = cast(PreemptError | None, ranks.receive(topic, 0, math.inf))
-        if isinstance(outcome, PreemptError):
-            raise outcome
+            yield None
+            failure = ranks.receive(topic, 0, LONG_WAIT_SECONDS)
+        else:
+            try:
+                theirs = [ranks.receive(topic, rank, LONG_WAIT_SECONDS) for rank in range(1, ranks.size)]
+                manifest = _manifest(shards.table(is_shared=True), list(map(_unwrap, [mine, *theirs])), summary)
+                yield manifest
+                manifest.summary["time"] = time.time()
+                checkpoint.commit(folder, manifest)
+            except Exception as error:
+                failure = _as_ours(error)
+            for rank in range(1, ranks.size):
+                ranks.send(topic, rank, failure)
+        if failure:
+            raise failure
         self._sources.append(lambda: stored)
         save.note_commit()
-        return outcome
 
     def _upload(self, shards: RankShards, folder: Store, save: PendingSave, stored: _Sources) -> _UploadReport:
         replicas, shared = shards.deferred.verify() if shards.deferred else 0, shards.table(is_shared=True)
@@ -158,14 +159,9 @@ def _copy(source: _CopySource, folder: Store, file: str, content: File) -> str |
     return None if is_spoilt else version
 
 
-def _result_or_error(function: Callable[[], T]) -> T | PreemptError:
-    """The other ranks must hear of either."""
-    try:
-        return function()
-    except PreemptError as error:
-        return error
-    except Exception as error:
-        return PreemptError(f"The save failed with {error!r}.")
+def _as_ours(error: Exception) -> PreemptError:
+    """The other ranks must hear of it, and can unpickle only our own."""
+    return error if isinstance(error, PreemptError) else PreemptError(f"The save failed with {error!r}.")
 
 
 def _unwrap(result: _UploadReport | PreemptError) -> _UploadReport:

@@ -5,10 +5,10 @@ from collections.abc import Callable
 from typing import TYPE_CHECKING, TypedDict, cast
 
 from lightning_preempt._patches import NotPickled, Patches
-from lightning_preempt._state.attributes.state import Search
-from lightning_preempt._state.generators import GeneratorStates
+from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.loaders.positions import LoaderShape, SavedPosition
 from lightning_preempt._state.loaders.streams import position_for
+from lightning_preempt._values.generators import GeneratorStates
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
@@ -35,9 +35,9 @@ def named_loaders(stage: str, combined: "CombinedLoader | None") -> dict[str, ob
 class TrackedLoaders(NotPickled):
     """What Lightning's fetcher takes for its CombinedLoader. The real one keeps showing the user's loaders."""
 
-    def __init__(self, combined: "CombinedLoader", search: Search, patches: Patches) -> None:
+    def __init__(self, combined: "CombinedLoader", baseline: Baseline, patches: Patches) -> None:
         self.combined, loaders = combined, named_loaders("train", combined)
-        self.positions = [position_for(loader, name, search, patches) for name, loader in loaders.items()]
+        self.positions = [position_for(loader, name, baseline, patches) for name, loader in loaders.items()]
         self._fetcher: _PrefetchDataFetcher
         self._resume_at: EpochPosition | None = None
         self._before_fetch: Callable[[], EpochPosition] | None = None

@@ -1,7 +1,8 @@
 """All of a fit's data: how its loaders were made, and where they stand."""
 
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import TYPE_CHECKING, TypedDict
 
 from torch.utils._pytree import tree_leaves
@@ -10,18 +11,22 @@ from torch.utils.data import DataLoader
 from lightning_preempt._bases import Trainer
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._lightning.combined_loader import EpochPosition, TrackedLoaders, named_loaders
+from lightning_preempt._lightning.progress import LoopProgress
 from lightning_preempt._lightning.script import Script
-from lightning_preempt._lightning.workarounds import in_epoch
+from lightning_preempt._lightning.workarounds import counters_of
 from lightning_preempt._patches import Patches
-from lightning_preempt._state.attributes.kinds import Kind, kind_of
+from lightning_preempt._session.training import BoundaryKind
+from lightning_preempt._state import format_1
+from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.description import Description, describe_data
-from lightning_preempt._state.generators import GeneratorStates
-from lightning_preempt._state.loaders import datamodule
 from lightning_preempt._state.loaders.positions import IdleLoader, LoaderPosition, LoaderShape
 from lightning_preempt._state.loaders.streams import ReplayedPosition, StatefulPosition
 from lightning_preempt._state.loaders.tracker import LoaderTracker
 from lightning_preempt._state.part import Caveat
+from lightning_preempt._state.repeat import Input, repeatable
+from lightning_preempt._values.generators import GeneratorStates
+from lightning_preempt._values.types import Kind, kind_of
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.evaluation_loop import _EvaluationLoop
@@ -63,74 +68,79 @@ class _LoaderSetup:
 
     def set_up(self, set_up: Callable[[], None]) -> bool:
         """Stands in for the loop's `setup_data`, and tells whether it made new loaders."""
-        loop, last_made, trainer = self._loop, f"_last_{self._stage}_dl_reload_epoch", self._trainer
-        if self._stage == "val" and not (trainer.limit_val_batches and loop._data_source.is_defined()):
+        loop = self._loop
+        last_made = f"_last_{self._stage}_dl_reload_epoch"
+        if self._stage == "val" and not (self._trainer.limit_val_batches and loop._data_source.is_defined()):
             if not self.awaiting_resume:
                 set_up()  # There is nothing to make, however often Lightning asks.
-        elif not self.awaiting_resume:
-            # A hook that ran before ours may have made the loaders, by asking for `estimated_stepping_batches`.
-            is_unseen = self.inputs is None and loop._combined_loader is not None
-            if is_unseen or loop._combined_loader is None or getattr(loop, f"_should_reload_{self._stage}_dl"):
-                state = self._script.state()
-                generators = state.capture() if self._is_reloaded else state.capture_generators()
-                inputs: LoaderInputs = {
-                    "epoch": trainer.current_epoch,
-                    "step": trainer.global_step,
-                    "generators": generators,
-                }
-                with self._rewound(inputs) if is_unseen else nullcontext():
-                    self._make(set_up)
-                self.inputs = {**inputs, "last_made": getattr(loop, last_made), "made": self.made}
-                return True
-        elif self.inputs and (loop._combined_loader is None or loop._combined_loader is not self._repeated):
-            with self._rewound(self.inputs):
+            return False
+        if self.awaiting_resume:
+            if not self.inputs or (loop._combined_loader is not None and loop._combined_loader is self._repeated):
+                return False
+            with self._repeatable(self.inputs):
                 self._make(set_up)
             setattr(loop, last_made, self.inputs["last_made"])
             self._repeated = loop._combined_loader
             return True
-        return False
+        inputs: LoaderInputs = {}
+        if loop._combined_loader is not None:
+            if self.inputs is None:
+                # A hook before ours has made the loaders, by asking for `estimated_stepping_batches`. To make them
+                # a second time is a repeat, and must leave no trace.
+                with self._repeatable(inputs):
+                    pass
+            elif not getattr(loop, f"_should_reload_{self._stage}_dl"):
+                return False
+        with self._repeatable(inputs):
+            self._make(set_up)
+        self.inputs = {**inputs, "last_made": getattr(loop, last_made), "made": self.made}
+        return True
 
     def describe(self) -> None:
         """Call once the loaders are made, and before anything is read from them."""
         loaders = named_loaders(self._stage, self._loop._combined_loader)
         self.made = describe_data(
-            loaders, self._script.search, by_content=self._trainer.current_epoch == 0 or not self._is_reloaded
+            loaders, self._script.scope, by_content=self._trainer.current_epoch == 0 or not self._is_reloaded
         )
 
     @property
     def _is_reloaded(self) -> bool:
         return bool(self._trainer.reload_dataloaders_every_n_epochs)
 
+    def _repeatable(self, inputs: LoaderInputs) -> AbstractContextManager[None]:
+        objects = self._script.state()
+        return repeatable(
+            inputs,
+            datamodule=Input(lambda: None, partial(format_1.datamodule_rewound, self._trainer.datamodule)),
+            **counters_of(self._trainer),
+            generators=Input(objects.capture if self._is_reloaded else objects.capture_generators, objects.rewound),
+        )
+
     def _make(self, set_up: Callable[[], None]) -> None:
         """A resume makes the loaders again, and with them the datasets and constants that the call leaves behind."""
-        state, self._loop._combined_loader = self._script.state(), None
-        before = {place.path for place in state.changes()}
+        objects = self._script.state()
+        before = {place.key: id(place.get()) for place in objects.changes()}
+        self._loop._combined_loader = None
         set_up()
         loaders = named_loaders(self._stage, self._loop._combined_loader)
         for place in self._script.state(loaders).changes():
-            if place.path[0] not in loaders and not place.is_structure:
-                if kind_of(place.get()) in (Kind.OBJECT, Kind.OPAQUE) or not (
-                    self._is_reloaded or place.path in before
-                ):
-                    state.accept([place])
-                elif self._is_reloaded and place.path not in before:
-                    place.slot.is_sticky = True
-
-    @contextmanager
-    def _rewound(self, inputs: LoaderInputs) -> Iterator[None]:
-        trainer = self._trainer
-        with (
-            datamodule.rewound(trainer.datamodule, inputs.get("datamodule")),
-            in_epoch(trainer, inputs["epoch"], inputs.get("step")),
-            self._script.state().rewound(inputs["generators"]),
-        ):
-            yield
+            if place.path[0] in loaders or place.is_structure or before.get(place.key) == id(place.get()):
+                continue
+            is_constant = not self._is_reloaded and place.key not in before
+            if is_constant or kind_of(place.get()) in (Kind.OBJECT, Kind.HANDLE):
+                objects.accept([place])
+            else:
+                place.mark.has_changed = True
 
 
 class DataState:
     """Follows the training and validation loaders of one fit, captures where they stand, and takes them back there."""
 
-    def __init__(self, trainer: Trainer, script: Script, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, script: Script, progress: LoopProgress, patches: Patches) -> None:
+        self._progress = progress
+        self._shape: LoaderShape = {}  # Of the training loaders, as they were made.
+        self._saved: SavedData | None = None  # From `expect` to `unpause`.
+        self._description_then: Description = {}
         self._trainer, self._script = trainer, script
         self._fit_loop, self._val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
         self._train = _LoaderSetup(trainer, script, self._fit_loop, "train")
@@ -160,59 +170,83 @@ class DataState:
         source = self._fit_loop._data_source
         loaders = [] if source.is_module() else tree_leaves(getattr(source.instance, "iterables", source.instance))
         return describe_data(
-            {f"loader{at}": each for at, each in enumerate(loaders[:8])}, self._script.search, by_content=True
+            {f"loader{at}": each for at, each in enumerate(loaders[:8])}, self._script.scope, by_content=True
         )
 
-    def capture(self, *, within_epoch: bool) -> SavedData:
+    def description_in(self, saved: SavedData) -> Description:
+        return (saved["train_recipe"] or {}).get("made", {})
+
+    def capture(self) -> SavedData:
+        within_epoch = self._progress.boundary is not BoundaryKind.END
         return {
             "train_recipe": self._train.inputs,
             "val_recipe": self._val.inputs,
-            "shape": self._training().shape(),
+            "shape": self._shape,
             "position": self._training().position() if within_epoch else None,
             "parked": [idle.capture_idle() for idle in self._idle(within_epoch)],
             "val_batches_seen": dict(self._val_loop._seen_batches_per_dataloader),
         }
 
-    def expect(self, saved: SavedData | None) -> None:
-        """From here to `resume`, loaders are made as they were, and load nothing. `None` calls that off."""
-        self._train.awaiting_resume = self._val.awaiting_resume = saved is not None
-        if saved:
-            self._train.inputs, self._val.inputs = saved["train_recipe"], saved["val_recipe"]
-        elif self._tracked is not None:
-            self._tracked.set_paused(False)
+    # A resume, in this order.
+
+    def expect(self, saved: SavedData) -> None:
+        """From here to `unpause`, loaders are made as they were, and load nothing."""
+        self._saved = saved
+        self._description_then = self.description_in(saved)
+        self._train.inputs = saved["train_recipe"]
+        self._val.inputs = saved["val_recipe"]
+        self._set_awaiting(True)
+
+    @contextmanager
+    def lent_to_finder(self) -> Iterator[None]:
+        """A finder trains on loaders of its own."""
+        if self._saved:
+            self._set_awaiting(False)
+            self._fit_loop._combined_loader = None
+        yield
+        if self._saved:
+            self.expect(self._saved)
+
+    def unpause(self) -> None:
+        if self._saved:
+            self._val_loop.setup_data()
+            self._set_awaiting(False)
+            self._val_loop._seen_batches_per_dataloader.update(self._saved["val_batches_seen"])
+            self._saved = None
+
+    def is_foreign(self, place: Place) -> bool:
+        name = f"the length of {place.path[0]}.dataset"
+        return place.is_data and self._description_then.get(name) != self.description.get(name)
 
     def changes(self, saved: SavedData) -> list[str]:
-        """What has changed so that the saved position no longer names the same samples."""
-        before, now = saved["shape"], self._training().shape()
-        changed = [name for name in now if before.get(name, now[name]) != now[name]]
-        return [f"the {name} was {before[name]} and is {now[name]}" for name in changed]
+        before = saved["shape"]
+        changed = [name for name, now in self._shape.items() if before.get(name, now) != now]
+        return [f"the {name} was {before[name]} and is {self._shape[name]}" for name in changed]
 
-    def resume(self, saved: SavedData) -> list[Caveat]:
-        """Disturbs the generators, and the loaders' attributes."""
+    def restore(self, saved: SavedData) -> list[Caveat]:
         for idle, state in zip(self._idle(saved["position"] is not None), saved["parked"], strict=False):
             idle.restore_idle(state)  # type: ignore[arg-type]  # Each gets what it captured.
         if saved["position"]:
             starts = (each["start"].get("datamodule") for each in saved["position"]["leaves"])
-            with datamodule.rewound(self._trainer.datamodule, next(filter(None, starts), None)):
+            with format_1.datamodule_rewound(self._trainer.datamodule, next(filter(None, starts), None)):
                 self._training().resume(saved["position"])
         return [caveat for position in self._training().positions for caveat in position.caveats]
 
-    def reshard(self, saved: SavedData) -> int | None:
-        """In place of `resume`, where there are `changes`. See `TrackedLoaders.reshard`."""
-        return self._training().reshard(saved["position"]) if saved["position"] else None
-
-    def _training(self) -> TrackedLoaders:
-        assert self._tracked is not None
-        return self._tracked
+    def reshard(self, saved: SavedData) -> list[Caveat]:
+        return self._progress.move_to(self._training().reshard(saved["position"]) if saved["position"] else None)
 
     def lost(self) -> list[str]:
         return [name for position in self._training().positions for name in position.lost]
 
-    def unpause(self, saved: SavedData) -> None:
-        """Call before `resume` or `reshard`."""
-        self._val_loop.setup_data()
-        self.expect(None)
-        self._val_loop._seen_batches_per_dataloader.update(saved["val_batches_seen"])
+    def _set_awaiting(self, is_awaiting: bool) -> None:
+        self._train.awaiting_resume = is_awaiting
+        self._val.awaiting_resume = is_awaiting
+        if self._tracked is not None and not is_awaiting:
+            self._tracked.set_paused(False)
+
+    def _training(self) -> TrackedLoaders:
+        assert self._tracked is not None
+        return self._tracked
 
     def _idle(self, within_epoch: bool) -> list[LoaderPosition | LoaderTracker]:
         return [*([] if within_epoch else self._training().positions), *self._val_trackers]
@@ -226,7 +260,8 @@ class DataState:
             self._train_patches.close()
             self._train.describe()
             assert self._fit_loop._combined_loader is not None
-            self._tracked = TrackedLoaders(self._fit_loop._combined_loader, self._script.search, self._train_patches)
+            self._tracked = TrackedLoaders(self._fit_loop._combined_loader, self._script.baseline, self._train_patches)
+            self._shape = self._tracked.shape()
             self._tracked.set_paused(self._train.awaiting_resume)
             self._tracked.replace_loaders(patches)
 
@@ -242,13 +277,13 @@ class DataState:
     def _set_up_validation(self, set_up: Callable[[], None]) -> None:
         if not self._val.set_up(set_up) or self._val_loop._combined_loader is None:
             return
-        loaders, search = named_loaders("val", self._val_loop._combined_loader), self._script.search
+        loaders = named_loaders("val", self._val_loop._combined_loader)
         with_workers = {
             name: each for name, each in loaders.items() if isinstance(each, DataLoader) and each.num_workers
         }
         if list(map(id, with_workers.values())) != [id(tracker.loader) for tracker in self._val_trackers]:
             self._val_patches.close()
             self._val_trackers = [
-                LoaderTracker(loader, name, search, self._val_patches, always=True)
+                LoaderTracker(loader, name, self._script.baseline, self._val_patches, always=True)
                 for name, loader in with_workers.items()
             ]

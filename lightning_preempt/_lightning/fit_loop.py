@@ -1,47 +1,160 @@
-"""Steps into Lightning's fit loop where it has no hook: to supply the checkpoint, restore it, and report boundaries."""
+"""Drives a session from Lightning's fit loop. Every public hook lies in the middle of something, so this steps in."""
 
 from collections.abc import Callable
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
 from lightning_preempt._bases import Callback, Trainer
-from lightning_preempt._io.keys import KEY
-from lightning_preempt._io.ranks import Ranks
-from lightning_preempt._io.reader import Checkpoint
-from lightning_preempt._lightning.restore import Report, Restore
-from lightning_preempt._lightning.snapshot import Boundary, TrainerState
+from lightning_preempt._io.keys import StateTree, without_our_keys
+from lightning_preempt._io.sharded import ShardedIO
+from lightning_preempt._lightning import launchers
+from lightning_preempt._lightning.private_api import check_lightning
+from lightning_preempt._lightning.strategies import adapter_for
+from lightning_preempt._lightning.training import Fit
 from lightning_preempt._patches import Patches
+from lightning_preempt._ranks.ranks import Ranks
+from lightning_preempt._session.session import Session
+from lightning_preempt._session.training import Boundary, BoundaryKind
+from lightning_preempt._settings import Settings
 
 if TYPE_CHECKING:
     from lightning.pytorch.loops.fetchers import _PrefetchDataFetcher
 
 
 class FitLoop:
-    """Gives the callback two more hooks.
+    """Lasts from the callback's `setup` to its `teardown`, and leaves the Trainer as it was."""
 
-    `on_restore` runs when Lightning is about to load `ckpt_path`, and may call `restore` to load ours instead.
-    `on_boundary` runs wherever the fit can be saved, and by then the restore is complete.
-    """
+    def __init__(self, trainer: Trainer, callback: Callback, settings: Settings, io: ShardedIO) -> None:
+        strategy = adapter_for(trainer)
+        check_lightning(trainer)
+        strategy.check_settings()
+        self._trainer = trainer
+        self._callback = callback
+        self._loaded: StateTree | None = None  # What Lightning was handed, until it has restored that.
+        self._has_asked = False  # For a checkpoint.
+        self._is_finders_restore = False
+        self._has_begun = False
+        self.patches = Patches()
+        self._ranks = Ranks()
+        if trainer.world_size > 1:
+            self._ranks = Ranks.join(launchers.collective_timeout(trainer), trainer.strategy.root_device)
+        with ExitStack() as on_failure:
+            on_failure.callback(self._ranks.leave)
+            on_failure.enter_context(self.patches)
+            self._fit = Fit(trainer, strategy, settings, self._ranks, self.patches)
+            self._step_in()
+            self.session = Session(settings, self._fit, io, self._ranks, launchers.TrainerLauncher(trainer))
+            on_failure.pop_all()
 
-    def __init__(
-        self,
-        trainer: Trainer,
-        callback: Callback,
-        state: TrainerState,
-        ranks: Ranks,
-        patches: Patches,
-        on_restore: Callable[[], None],
-        on_boundary: Callable[[Boundary], None],
-    ) -> None:
-        self._trainer, self._callback, self._ranks, self._patches = trainer, callback, ranks, patches
-        self._on_restore, self._on_boundary = on_restore, on_boundary
-        self.state = state
-        self.ckpt_path: object = None  # What `fit` was given.
-        self.report: Report | None = None  # Of the restore, once it is complete.
-        self.has_ended = False
-        self._restore: Restore | None = None
-        self._has_asked = self._has_supplied = self._finder_is_restoring = False
-        connector, fit_loop = trainer._checkpoint_connector, trainer.fit_loop
+    def open(self) -> None:
+        session = self.session
+        launchers.replace_signal_handlers(self._trainer, self.patches, session.monitor)
+        session.open()
+        self._fit.settings = session.settings
+        launchers.allow_saved_config(self._trainer, self._ranks, lambda: bool(session.manager.job.recorded_attempts()))
+
+    def close(self, error: BaseException | None) -> None:
+        with self.patches:
+            self.session.close(error)
+
+    # In the order in which Lightning calls them. Each gets the method that it stands in for.
+
+    def _resume_start(self, load: Callable[..., None], checkpoint_path: object = None, **options: object) -> None:
+        """Lightning is about to load `ckpt_path`. The job's newest valid checkpoint takes its place."""
+        self._is_finders_restore = self._has_asked
+        self._has_asked = True
+        checkpoint = None
+        if not self._is_finders_restore:
+            self._fit.model.check_model()
+            self._fit.optimizers.describe()
+            checkpoint = self.session.auto_resume(checkpoint_path)
+        if checkpoint is None:
+            load(checkpoint_path, **options)
+            return
+        self._loaded = without_our_keys(checkpoint.state)
+        self._trainer._checkpoint_connector._ckpt_path = checkpoint.folder.url
+        self._trainer._checkpoint_connector._loaded_checkpoint = self._loaded
+
+    def _restore_callbacks(self, restore: Callable[[], None]) -> None:
+        restore()
+        if not self._is_finders_restore:
+            self.session.after_load()
+
+    def _restore_training_state(self, restore: Callable[[], None]) -> None:
+        if self._is_finders_restore:
+            self._is_finders_restore = False
+            restore()
+            return
+        if self._loaded and self._fit.progress.is_resuming:
+            # A finder that ran in `on_fit_start` has dropped what was loaded.
+            self._trainer._checkpoint_connector._loaded_checkpoint = self._loaded
+            self._fit.optimizers.hand_to_lightning(self._loaded)
+        restore()
+        self._loaded = None
+        self.session.after_set_up()
+        if self._fit.progress.is_resuming:
+            self._trainer.fit_loop.epoch_loop.val_loop._restarting = True  # Skips the sanity check.
+
+    def _run(self, run: Callable[[], None]) -> None:
+        if self._is_finder_running():
+            with self._fit.data.lent_to_finder():
+                run()
+            return
+        self._fit.progress.rewind()
+        run()
+        if not self._has_begun:
+            self._begin(trains_on=False)
+        self._boundary(BoundaryKind.END)
+
+    def _start_training(self, start_training: Callable[[], None]) -> None:
+        with self.session.repeatable("training"), self._fit.optimizers.watching_start():
+            start_training()
+        self._fit.trainer_settings.note_start()
+
+    def _start_epoch(self, start_epoch: Callable[[], None]) -> None:
+        if not self._has_begun and self._fit.progress.boundary is BoundaryKind.END:
+            self._begin()  # A finished job goes on under a higher limit, and this epoch is a new one.
+        self._trainer.fit_loop.setup_data()  # Lightning's first step in there, which a resume does not repeat.
+        with self.session.repeatable("epoch"):
+            start_epoch()
+
+    def _start_batch(self, advance: Callable[[object], None], fetcher: object) -> None:
+        if not self._has_begun:
+            self._begin()
+            if self._fit.progress.boundary is BoundaryKind.VALIDATION:
+                return  # That batch has been trained on, and Lightning goes on to what follows it.
+        self._boundary(BoundaryKind.BATCH)
+        advance(fetcher)
+
+    def _end_batch(self, end_batch: Callable[[object], None], fetcher: "_PrefetchDataFetcher") -> None:
+        trainer = self._trainer
+        epoch_loop = trainer.fit_loop.epoch_loop
+        if epoch_loop._should_check_val_fx(fetcher):
+            self._boundary(BoundaryKind.VALIDATION)
+        end_batch(fetcher)
+        is_stopping = trainer.should_stop or trainer.global_step >= trainer.max_steps >= 0
+        if is_stopping and not epoch_loop._num_ready_batches_reached() and epoch_loop.done:
+            self._fit.progress.boundary = BoundaryKind.BATCH
+            self.session.note_cut_short()
+
+    def _begin(self, *, trains_on: bool = True) -> None:
+        self._has_begun = True
+        self._fit.progress.arrive()
+        if trains_on:
+            self._fit.data.unpause()
+        self.session.begin(trains_on=trains_on)
+
+    def _boundary(self, kind: BoundaryKind) -> None:
+        strategy = self._fit.model
+        is_accumulating = strategy.is_accumulating()
+        can_save = strategy.saves_within_accumulation or not is_accumulating
+        self._fit.progress.boundary = kind
+        self.session.boundary(Boundary(kind, self._trainer.fit_loop.total_batch_idx, is_accumulating, can_save))
+
+    def _step_in(self) -> None:
+        connector = self._trainer._checkpoint_connector
+        fit_loop = self._trainer.fit_loop
         wrappers: list[tuple[object, str, Callable[..., None]]] = [
             (connector, "resume_start", self._resume_start),
             (connector, "restore_callbacks", self._restore_callbacks),
@@ -52,110 +165,14 @@ class FitLoop:
             (fit_loop.epoch_loop, "on_advance_end", self._end_batch),
         ]
         for owner, name, wrapper in wrappers:
-            patches.wrap(owner, name, partial(self._unless_finder_runs, wrapper))
-        patches.wrap(fit_loop, "run", self._run)
+            self.patches.wrap(owner, name, partial(self._unless_finder_runs, wrapper))
+        self.patches.wrap(fit_loop, "run", self._run)
 
-    def restore(self, checkpoint: Checkpoint) -> None:
-        """Hands `checkpoint` to Lightning, and sees to the rest as the loop starts."""
-        connector, state, strategy = self._trainer._checkpoint_connector, checkpoint.state, self.state.strategy
-        strategy.accept_local_state(state, self._patches)
-        if KEY in state:
-            strategy.check_resizable(state, self._ranks.size)
-            self._restore = Restore(self.state, state, self._patches)
-            state = self._restore.checkpoint
-        connector._ckpt_path, connector._loaded_checkpoint, self._has_supplied = checkpoint.folder.url, state, True
-
-    def _finder_runs(self) -> bool:
+    def _is_finder_running(self) -> bool:
         """The learning-rate and batch-size finders run the loop for their own ends, with the callbacks swapped."""
         return not any(callback is self._callback for callback in self._trainer.callbacks)
 
     def _unless_finder_runs(
         self, wrapper: Callable[..., None], original: Callable[..., None], *args: object, **kwargs: object
     ) -> None:
-        return original(*args, **kwargs) if self._finder_runs() else wrapper(original, *args, **kwargs)
-
-    # In the order in which Lightning calls them.
-
-    def _resume_start(
-        self, resume_start: Callable[..., None], checkpoint_path: object = None, **options: object
-    ) -> None:
-        self._finder_is_restoring, self._has_asked = self._has_asked, True
-        if not self._finder_is_restoring:
-            self.ckpt_path = checkpoint_path
-            self.state.note_model()
-            self._on_restore()
-        if self._finder_is_restoring or not self._has_supplied:
-            resume_start(checkpoint_path, **options)
-
-    def _restore_callbacks(self, restore: Callable[[], None]) -> None:
-        restore()
-        if self._restore and not self._finder_is_restoring:
-            self._restore.note_loaded()
-
-    def _restore_training_state(self, restore: Callable[[], None]) -> None:
-        if self._finder_is_restoring:
-            self._finder_is_restoring = False
-            restore()
-            return
-        if self._restore:
-            # A finder that ran in `on_fit_start` has dropped what was loaded.
-            self._trainer._checkpoint_connector._loaded_checkpoint = self._restore.checkpoint
-            self._restore.prepare_optimizers()
-        restore()
-        self.state.note_set_up()
-        if self._restore:
-            self._trainer.fit_loop.epoch_loop.val_loop._restarting = True  # Skips the sanity check.
-
-    def _run(self, run: Callable[[], None]) -> None:
-        if self._finder_runs():
-            self._run_for_finder(run)
-            return
-        if self._restore:
-            self._restore.rewind()
-        run()
-        if self._restore:  # There was nothing left to train.
-            self.report = self._restore.finish(self._ranks, with_data=False)
-            self._restore = None
-        self.has_ended = True
-        self._on_boundary(Boundary.END)
-
-    def _run_for_finder(self, run: Callable[[], None]) -> None:
-        if self._restore is None:
-            run()
-            return
-        self._restore.expect_data(False)
-        self._trainer.fit_loop._combined_loader = None
-        run()
-        self._restore.expect_data(True)
-
-    def _start_training(self, start_training: Callable[[], None]) -> None:
-        restore = self._restore
-        with self.state.starting_training(
-            restore.progress if restore else None, restore.start_effects if restore else {}
-        ):
-            start_training()
-
-    def _start_epoch(self, start_epoch: Callable[[], None]) -> None:
-        if self._restore and self._restore.boundary is Boundary.END:
-            self._finish_restore(self._restore)
-        self._trainer.fit_loop.setup_data()  # Lightning's first step in there, which a resume does not repeat.
-        if self._restore:
-            self._restore.prepare_epoch()
-        with self.state.starting_epoch(self._restore.progress if self._restore else None):
-            start_epoch()
-
-    def _start_batch(self, advance: Callable[[object], None], fetcher: object) -> None:
-        if self._restore and self._finish_restore(self._restore) is Boundary.VALIDATION:
-            return  # That batch has been trained on, and Lightning goes on to what follows it.
-        self._on_boundary(Boundary.BATCH)
-        advance(fetcher)
-
-    def _end_batch(self, end_batch: Callable[[object], None], fetcher: "_PrefetchDataFetcher") -> None:
-        if self._trainer.fit_loop.epoch_loop._should_check_val_fx(fetcher):
-            self._on_boundary(Boundary.VALIDATION)
-        end_batch(fetcher)
-        self.state.note_batch_end()
-
-    def _finish_restore(self, restore: Restore) -> Boundary:
-        self._restore, self.report = None, restore.finish(self._ranks)
-        return restore.boundary
+        return original(*args, **kwargs) if self._is_finder_running() else wrapper(original, *args, **kwargs)

@@ -12,9 +12,10 @@ import fsspec
 import torch.multiprocessing
 
 from lightning_preempt._bases import Trainer
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._patches import Patches
 from lightning_preempt._platforms.monitor import PreemptionMonitor
+from lightning_preempt._ranks.ranks import Ranks
+from lightning_preempt._session.training import Launcher
 
 
 def replace_signal_handlers(trainer: Trainer, patches: Patches, monitor: PreemptionMonitor) -> None:
@@ -41,16 +42,23 @@ def replace_signal_handlers(trainer: Trainer, patches: Patches, monitor: Preempt
     patches.wrap(connector, "register_signal_handlers", register)
 
 
-def let_ranks_exit(trainer: Trainer) -> None:
-    """The subprocess launcher sends SIGKILL to every rank once one of them has exited with an error."""
-    getattr(trainer.strategy.launcher, "procs", []).clear()
+class TrainerLauncher(Launcher):
+    """Whichever of Lightning's launchers the strategy has."""
 
+    def __init__(self, trainer: Trainer) -> None:
+        self._trainer = trainer
+        self.is_first_on_machine = trainer.local_rank == 0
+        self.starts_new_ranks = is_child_of_script(trainer)
 
-def end_spawning_parent(trainer: Trainer) -> None:
-    """It would report the ranks' exit as a crash, with a traceback and status 1."""
-    parent = multiprocessing.parent_process()
-    if _is_spawned(trainer) and trainer.local_rank == 0 and parent and parent.pid == os.getppid():
-        os.kill(os.getppid(), signal.SIGTERM)
+    def before_exit(self) -> None:
+        """The subprocess launcher sends SIGKILL to every rank once one of them has exited with an error."""
+        getattr(self._trainer.strategy.launcher, "procs", []).clear()
+
+    def after_farewell(self) -> None:
+        """A spawning parent would report the ranks' exit as a crash, with a traceback and status 1."""
+        parent = multiprocessing.parent_process()
+        if _is_spawned(self._trainer) and self.is_first_on_machine and parent and parent.pid == os.getppid():
+            os.kill(os.getppid(), signal.SIGTERM)
 
 
 def allow_saved_config(trainer: Trainer, ranks: Ranks, has_earlier_attempt: Callable[[], bool]) -> None:

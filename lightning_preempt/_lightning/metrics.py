@@ -22,6 +22,10 @@ Attributes = dict[str, Any]
 _CONNECTOR = ("_callback_metrics", "_logged_metrics", "_progress_bar_metrics", "_first_loop_iter", "_current_fx")
 _RESULT = ("has_reset", "_forward_cache", "_computed", "_update_count")
 _COLLECTION = ("_groups", "_groups_checked", "_state_is_copy")
+_MACHINERY = (
+    *("_update_count", "_computed", "_forward_cache", "_cache", "_defaults", "_device", "_dtype"),
+    *("_is_synced", "_to_sync", "_should_unsync", "_enable_grad", "_enable_compute_groups", "compute_on_cpu"),
+)
 
 
 class SavedResult(TypedDict):
@@ -82,6 +86,15 @@ def restore(trainer: Trainer, saved: SavedMetrics, *, running_sums: bool) -> lis
         else:
             lost.append(f"the running value of {key} starts again")
     return lost
+
+
+def saved_attributes(trainer: Trainer) -> dict[int, tuple[str, ...]]:
+    """By a metric's id: what `capture` holds of it, and its machinery."""
+    return {
+        id(module): (*module._defaults, *_MACHINERY) if isinstance(module, Metric) else (*_COLLECTION, *_MACHINERY)
+        for module in trainer.lightning_module.modules()
+        if Metric in type(module).__mro__ or MetricCollection in type(module).__mro__
+    }
 
 
 def update_counts(trainer: Trainer) -> dict[str, int]:

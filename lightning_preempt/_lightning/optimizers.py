@@ -2,8 +2,8 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypedDict
 
 import torch
@@ -13,20 +13,22 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._io.objects import build, class_name
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.strategies import StrategyAdapter
-from lightning_preempt._lightning.workarounds import in_epoch
+from lightning_preempt._lightning.workarounds import counters_of
+from lightning_preempt._log import listed, log
 from lightning_preempt._patches import Patches
 from lightning_preempt._state import optimizers, settings
-from lightning_preempt._state.generators import GeneratorStates
 from lightning_preempt._state.module import ModuleState, SavedModule
 from lightning_preempt._state.optimizers import OptimizerLayout
 from lightning_preempt._state.part import Caveat
+from lightning_preempt._state.repeat import Input, repeatable
+from lightning_preempt._values.generators import GeneratorStates
+from lightning_preempt._values.objects import build, class_name
 
 
-class SetupInputs(TypedDict):
+class SetupInputs(TypedDict, total=False):
     """What `configure_optimizers()` could read when training last had it called."""
 
     number: int  # Counts those calls.
@@ -44,131 +46,182 @@ class SavedScheduler(TypedDict):
     config: dict[str, Any]
 
 
-class SavedOptimizers(TypedDict):
+class SavedOptimizers(TypedDict, total=False):
     """Which optimizers and schedulers the Trainer has. Their states are in Lightning's own checkpoint."""
 
+    layout: OptimizerLayout  # Format 1 has nothing else.
     classes: list[str]
     schedulers: list[SavedScheduler]
     setup: SetupInputs | None
+    # No part of an arrangement:
+    dtypes: dict[str, torch.dtype]  # Of the parameters that are not in float32.
+    start_effects: settings.Effects
 
 
 class Optimizers:
     """Follows what the Trainer's optimizers are, and makes a relaunched Trainer's the same."""
 
     def __init__(self, trainer: Trainer, strategy: StrategyAdapter, script: Script, patches: Patches) -> None:
-        self._trainer, self._strategy, self._script = trainer, strategy, script
-        self.description: dict[str, str] = {}  # As the script configured them.
+        self.description: dict[str, str] = {}
         self.start = settings.StartEffects()
+        self._trainer = trainer
+        self._strategy = strategy
+        self._script = script
         self._setup: SetupInputs | None = None
-        self._loaded: list[Optimizer] = []
-        self._states: tuple[list[StateTree], list[StateTree]] = [], []
+        # During a resume:
+        self._saved: SavedOptimizers = {}
+        self._has_other_layers = False
+        self._loaded: list[Optimizer] = []  # By Lightning.
+        self._optimizer_states: list[StateTree] = []
+        self._scheduler_states: list[StateTree] = []
         patches.wrap(trainer.strategy, "setup_optimizers", self._set_up)
 
-    def capture(self) -> SavedOptimizers:
-        live = self._strategy.optimizers()
-        schedulers: list[SavedScheduler] = [
-            {
-                "cls": class_name(type(config.scheduler)),
-                "optimizer": next(
-                    (at for at, each in enumerate(live) if each is getattr(config.scheduler, "optimizer", None)), None
-                ),
-                "config": {field.name: getattr(config, field.name) for field in dataclasses.fields(config)[1:]},
-            }
-            for config in self._trainer.lr_scheduler_configs
-        ]
-        return {"classes": [class_name(type(each)) for each in live], "schedulers": schedulers, "setup": self._setup}
-
     def describe(self) -> None:
-        """Call before anything is loaded into them."""
+        """The first description counts, since a load changes them."""
         self.description = self.description or settings.describe(self._strategy.optimizers())
 
-    def watching_start(self, earlier: settings.Effects) -> AbstractContextManager[None]:
-        return self.start.watching(self._trainer.optimizers, self._schedulers(), earlier)
+    def arrangement(self) -> SavedOptimizers:
+        return {
+            "layout": self._strategy.optimizer_layout(),
+            "classes": self._classes(),
+            "schedulers": list(map(self._describe_scheduler, self._trainer.lr_scheduler_configs)),
+            "setup": self._setup,
+        }
 
-    def hand_to_lightning(
-        self, checkpoint: StateTree, saved: SavedOptimizers | None, layout: OptimizerLayout | None
-    ) -> None:
-        """Keeps the states for `finish`. Lightning gets them too if they fit, which needs a `layout`."""
-        self._states = checkpoint["optimizer_states"], copy.deepcopy(checkpoint["lr_schedulers"])
-        has_same_optimizers = not saved or (not saved["setup"] and saved["classes"] == self.capture()["classes"])
-        if layout is None or not has_same_optimizers:
-            checkpoint["optimizer_states"] = checkpoint["lr_schedulers"] = []
+    def capture(self) -> SavedOptimizers:
+        parameters = self._strategy.parameters().items()
+        dtypes = {name: each.dtype for name, each in parameters if each.dtype != torch.float32}
+        return {**self.arrangement(), "dtypes": dtypes, "start_effects": self.start.effects}
+
+    # A resume, in this order.
+
+    def expect(self, saved: SavedOptimizers, *, has_other_layers: bool) -> None:
+        self._saved = saved
+        self._has_other_layers = has_other_layers
+
+    def hand_to_lightning(self, checkpoint: StateTree) -> None:
+        """Keeps the states for `restore`. Lightning gets them too if they fit."""
+        saved = self._saved
+        self._optimizer_states = checkpoint["optimizer_states"]
+        self._scheduler_states = copy.deepcopy(checkpoint["lr_schedulers"])
+        if self._has_other_layers or saved.get("setup") or saved.get("classes", self._classes()) != self._classes():
+            checkpoint["optimizer_states"] = []
+            checkpoint["lr_schedulers"] = []
             return
-        self._strategy.arrange_optimizers(layout)
+        self._strategy.arrange_optimizers(saved["layout"])
         self._loaded = list(self._trainer.optimizers)
-        if saved and not self._has_schedulers(saved):
+        if not self._has_schedulers(saved):
             checkpoint["lr_schedulers"] = []
         if not self._trainer.strategy.lightning_restore_optimizer:
-            for index, state in enumerate(self._states[0]):
+            for index, state in enumerate(self._optimizer_states):
                 self._strategy.put_back_optimizer(index, state, is_loaded=False)
             return
         # On the CPU an optimizer takes the very tensors that it is given, and a repeated hook may change those.
-        is_exposed = self._trainer.strategy.root_device.type == "cpu" and self._script.has_hook(
-            "on_train_start", "on_train_epoch_start"
-        )
+        is_on_cpu = self._trainer.strategy.root_device.type == "cpu"
+        is_exposed = is_on_cpu and self._script.has_hook("on_train_start", "on_train_epoch_start")
         checkpoint["optimizer_states"] = apply_to_collection(
-            self._states[0], torch.Tensor, torch.clone if is_exposed else lambda tensor: tensor
+            self._optimizer_states, torch.Tensor, torch.clone if is_exposed else lambda tensor: tensor
         )
 
-    def set_up_as(self, saved: SavedOptimizers) -> None:
-        """Calls `configure_optimizers()` as training last did, unless a repeated hook just has."""
-        inputs, trainer = saved["setup"], self._trainer
-        if inputs and inputs["number"] != (self._setup["number"] if self._setup else 0):
-            modes = ModuleState(trainer.lightning_module, lambda: False)
-            now = modes.capture()
-            with in_epoch(trainer, inputs["epoch"], inputs["step"]), self._script.state().rewound(inputs["generators"]):
-                modes.restore(inputs["model"])
-                trainer.strategy.setup_optimizers(trainer)
-            modes.restore(now)
-        self._setup = inputs
+    def watching_start(self) -> AbstractContextManager[None]:
+        return self.start.watching(self._trainer.optimizers, self._schedulers(), self._saved.get("start_effects", {}))
 
-    def finish(
-        self, saved: SavedOptimizers | None, layout: OptimizerLayout, dtypes: Mapping[str, torch.dtype] | None
-    ) -> list[Caveat]:
-        (optimizer_states, scheduler_states), self._states = self._states, ([], [])
-        if saved and not self._match_optimizers(saved):
+    def arrange(self, arrangement: SavedOptimizers) -> None:
+        self._set_up_as(arrangement)
+        self._strategy.arrange_optimizers(arrangement["layout"])
+
+    def restore(self, saved: SavedOptimizers) -> list[Caveat]:
+        caveats = self._restore_states(saved)
+        self._saved = {}
+        self._optimizer_states = []
+        self._scheduler_states = []
+        if "start_effects" not in saved:  # Then no edit can be told.
+            self.start.edits = {}
+        self.start.keep_edits(self._trainer.optimizers, self._schedulers())
+        if self.start.edits and self._trainer.is_global_zero:
+            edits = [f"{name} from {old} to {new}" for name, (old, new) in self.start.edits.items()]
+            log.warning(f"on_train_start now changes {listed(edits)}, which it did not do before. That stands.")
+        return caveats
+
+    def _restore_states(self, saved: SavedOptimizers) -> list[Caveat]:
+        if not self._match_optimizers(saved):
             return [f"the optimizers were {', '.join(saved['classes'])}, which we cannot make, so all start again"]
-        self._strategy.arrange_optimizers(layout)
+        self._strategy.arrange_optimizers(saved["layout"])
         caveats = []
-        for index, (optimizer, state) in enumerate(zip(self._trainer.optimizers, optimizer_states, strict=False)):
-            if dtypes is not None:
-                optimizers.recast(state, layout[index], dtypes, self._strategy.parameters())
+        for index, (optimizer, state) in enumerate(zip(self._trainer.optimizers, self._optimizer_states, strict=False)):
+            if "dtypes" in saved:
+                optimizers.recast(state, saved["layout"][index], saved["dtypes"], self._strategy.parameters())
             is_loaded = any(optimizer is each for each in self._loaded)
             if not self._strategy.put_back_optimizer(index, state, is_loaded=is_loaded):
                 caveats.append(f"{type(optimizer).__name__} has other parameters than it had, so it starts again")
-        if saved and not self._match_schedulers(saved):
+        if "schedulers" in saved and not self._match_schedulers(saved):
             return [*caveats, "the checkpoint has other schedulers, which we cannot make, so these start again"]
-        for scheduler, state in zip(self._schedulers(), scheduler_states, strict=False):
+        for scheduler, state in zip(self._schedulers(), self._scheduler_states, strict=False):
             scheduler.load_state_dict(state)
         return caveats
 
-    def keep_changes(self, changes: settings.Effects) -> None:
-        self.start.apply(changes, self._trainer.optimizers, self._schedulers())
+    def _classes(self) -> list[str]:
+        return [class_name(type(each)) for each in self._strategy.optimizers()]
+
+    def _describe_scheduler(self, config: Any) -> SavedScheduler:
+        own = getattr(config.scheduler, "optimizer", None)
+        return {
+            "cls": class_name(type(config.scheduler)),
+            "optimizer": next((at for at, each in enumerate(self._strategy.optimizers()) if each is own), None),
+            "config": {field.name: getattr(config, field.name) for field in dataclasses.fields(config)[1:]},
+        }
 
     def _schedulers(self) -> list[Any]:
         return [config.scheduler for config in self._trainer.lr_scheduler_configs]
 
     def _has_schedulers(self, saved: SavedOptimizers) -> bool:
-        return [each["cls"] for each in saved["schedulers"]] == [class_name(type(each)) for each in self._schedulers()]
+        live = [class_name(type(each)) for each in self._schedulers()]
+        return "schedulers" not in saved or [each["cls"] for each in saved["schedulers"]] == live
 
     def _set_up(self, set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
-        if self._script.search.after_start:
-            self._setup = {
-                "number": 1 + (self._setup["number"] if self._setup else 0),
-                "epoch": trainer.current_epoch,
-                "step": trainer.global_step,
-                "generators": self._script.state().capture(),
-                "model": ModuleState(trainer.lightning_module, lambda: False).capture(),
-            }
-        set_up(trainer)
+        if self._script.baseline.after_start:
+            self._setup = {"number": self._count_of_setups() + 1}
+            with self._repeatable(self._setup):
+                set_up(trainer)
+        else:
+            set_up(trainer)
         if trainer.optimizers:  # DeepSpeed makes its own later.
             self._script.state()  # Marks the new optimizers.
         self.describe()
 
+    def _set_up_as(self, saved: SavedOptimizers) -> None:
+        """Calls `configure_optimizers()` as training last did, unless a repeated hook just has."""
+        inputs = saved.get("setup")
+        if inputs and inputs["number"] != self._count_of_setups():
+            with self._repeatable(inputs):
+                self._trainer.strategy.setup_optimizers(self._trainer)
+        self._setup = inputs
+
+    def _count_of_setups(self) -> int:
+        return self._setup["number"] if self._setup else 0
+
+    def _repeatable(self, inputs: SetupInputs) -> AbstractContextManager[None]:
+        objects = self._script.state()
+        modes = ModuleState(self._trainer.lightning_module, lambda: False)
+
+        @contextmanager
+        def in_modes(earlier: SavedModule) -> Iterator[None]:
+            now = modes.capture()
+            modes.restore(earlier)
+            yield
+            modes.restore(now)
+
+        return repeatable(
+            inputs,
+            **counters_of(self._trainer),
+            generators=Input(objects.capture, objects.rewound),
+            model=Input(modes.capture, in_modes),
+        )
+
     def _match_optimizers(self, saved: SavedOptimizers) -> bool:
         """A hook may have put in an optimizer by itself. One of torch's own can be made without that hook."""
-        self.set_up_as(saved)
-        if saved["classes"] == self.capture()["classes"]:
+        self._set_up_as(saved)
+        if saved.get("classes", self._classes()) == self._classes():
             return True
         kinds: list[Any] = list(map(self._script.classes().find, saved["classes"]))
         live = dict(enumerate(self._trainer.optimizers))

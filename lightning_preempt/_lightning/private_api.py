@@ -41,6 +41,8 @@ PRIVATE_NAMES = {
     "Fetcher": "_batch? _combined_loader batches done fetched iterator length",
     "results": "_Metadata._sync _ResultMetric _Sync._should",
     "ResultMetric": "_computed _defaults _forward_cache _update_count has_reset",
+    "fit_loop": "_is_max_limit_reached",
+    "training_epoch_loop": "_is_max_limit_reached",
     "call": "_call_setup_hook",
     "checkpoint_connector": "_CheckpointConnector",
 }
@@ -90,6 +92,8 @@ def _samples(trainer: Trainer) -> dict[str, Callable[[], object]]:
         "Fetcher": lambda: module("loops.fetchers")._PrefetchDataFetcher(),
         "results": lambda: module(RESULTS_MODULE),
         "ResultMetric": result_metric,
+        "fit_loop": lambda: module("loops.fit_loop"),
+        "training_epoch_loop": lambda: module("loops.training_epoch_loop"),
         "call": lambda: module("trainer.call"),
         "checkpoint_connector": lambda: module("trainer.connectors.checkpoint_connector"),
     }

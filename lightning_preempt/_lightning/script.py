@@ -1,14 +1,19 @@
 """The script's own objects: where the search for state begins, and which of them have hooks of their own."""
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping, Sequence
 
 from lightning_preempt._bases import Trainer
-from lightning_preempt._io.objects import ScriptClasses
+from lightning_preempt._lightning import metrics
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.strategies import StrategyAdapter
-from lightning_preempt._state.attributes.state import ObjectState, Search
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.restore import live_values
+from lightning_preempt._state.attributes.scope import SavedElsewhere, Scope
+from lightning_preempt._state.attributes.state import ObjectState
+from lightning_preempt._state.optimizers import zero_partition
 from lightning_preempt._state.weights import live_weights
+from lightning_preempt._values.objects import ScriptClasses
 
 _NOT_THE_SCRIPTS = ("lightning", "pytorch_lightning", "lightning_fabric", "lightning_preempt", "torch", "torchmetrics")
 _MODULE_MACHINERY = frozenset(
@@ -22,6 +27,7 @@ _MODULE_MACHINERY = frozenset(
         "_trainer",
     ]
 )
+_STATE_OF_OPTIMIZER = ("state", "param_groups", "defaults")
 # These report, or follow the clock or the disk, and are left as their own hooks leave them.
 _LEFT_ALONE = ("Timer", "ProgressBar", "Checkpoint", "ThroughputMonitor", "LearningRateMonitor", "ModelSummary")
 
@@ -29,14 +35,20 @@ _LEFT_ALONE = ("Timer", "ProgressBar", "Checkpoint", "ThroughputMonitor", "Learn
 class Script:
     """One fit's module, datamodule, callbacks and optimizers."""
 
-    def __init__(self, trainer: Trainer, strategy: StrategyAdapter, exclude: tuple[str, ...]) -> None:
-        self._trainer, self._strategy = trainer, strategy
-        self.search = Search(
+    def __init__(
+        self, trainer: Trainer, strategy: StrategyAdapter, exclude: Sequence[str] = (), include: Sequence[str] = ()
+    ) -> None:
+        self._trainer = trainer
+        self._strategy = strategy
+        self.scope = Scope(
             exclude,
+            include,
             ignored=_MODULE_MACHINERY | strategy.machinery,
-            weights=lambda: live_weights(trainer.lightning_module).values(),
             device=trainer.strategy.root_device,
+            find_weights=lambda: live_weights(trainer.lightning_module).values(),
+            find_saved_elsewhere=self._saved_elsewhere,
         )
+        self.baseline = Baseline(self.scope)
 
     def state(
         self,
@@ -47,13 +59,13 @@ class Script:
     ) -> ObjectState:
         """Those of Lightning's own callbacks that have a state_dict count only `with_lightnings`."""
         trainer, roots = self._trainer, self.roots(with_lightnings=with_lightnings)
-        self.search.elsewhere = {*map(id, roots.values()), *map(id, trainer.callbacks)}
+        self.scope.fence = {*map(id, roots.values()), *map(id, trainer.callbacks)}
         format_1 = {
             "loaders": list((loaders or {}).values()),
             "module": roots["module"],
             "datamodule": trainer.datamodule,
         }
-        return ObjectState(self.search, {**(loaders or {}), **roots}, format_1, streams)
+        return ObjectState(self.baseline, {**(loaders or {}), **roots}, format_1, streams)
 
     def roots(self, *, with_lightnings: bool = False) -> dict[str, object]:
         trainer, counts = self._trainer, Counter[str]()
@@ -70,23 +82,33 @@ class Script:
         return {**roots, **{f"optimizers.{index}": each for index, each in enumerate(self._strategy.optimizers())}}
 
     def classes(self) -> ScriptClasses:
-        return self.search.classes(self.roots())
+        def live() -> Iterator[object]:  # Only if a load asks for a class.
+            yield from live_values(self.scope, self.roots())
 
-    def has_hook(self, *names: str, with_lightnings: bool = False) -> bool:
+        return ScriptClasses(live())
+
+    def has_hook(self, *names: str, with_lightnings: bool = False, only_in_model: bool = False) -> bool:
         """Whether the script defines one of these methods, on a submodule, a callback or the like."""
         trainer = self._trainer
-        things = [
-            *trainer.lightning_module.modules(),
-            trainer.datamodule,
-            *trainer.callbacks,
-            *self._strategy.optimizers(),
-        ]
+        helpers = [] if only_in_model else [trainer.datamodule, *trainer.callbacks]
+        things = [*trainer.lightning_module.modules(), *self._strategy.optimizers(), *helpers]
         bases = {base for cls in set(map(type, things)) for base in cls.__mro__}
         namespaces = [
             *(vars(base) for base in bases if is_scripts(base) or (with_lightnings and _is_lightnings_callback(base))),
-            *(vars(each) for each in (trainer.lightning_module, *trainer.callbacks)),
+            *(vars(each) for each in (trainer.lightning_module, *helpers) if each is not None),
         ]
         return any(name in namespace for namespace in namespaces for name in names)
+
+    def _saved_elsewhere(self) -> SavedElsewhere:
+        """Lightning's checkpoint and our other parts hold these very objects. Others of their classes are searched."""
+        trainer = self._trainer
+        found: dict[int, Collection[str] | None] = dict(metrics.saved_attributes(trainer))
+        whole: list[object] = [config.scheduler for config in trainer.lr_scheduler_configs]
+        whole.append(getattr(trainer.precision_plugin, "scaler", None))
+        for optimizer in {*trainer.optimizers, *self._strategy.optimizers()}:
+            found[id(optimizer)] = _STATE_OF_OPTIMIZER
+            whole += [zero_partition(optimizer), *map(vars(optimizer).get, _STATE_OF_OPTIMIZER)]
+        return {**found, **{id(each): None for each in whole if each is not None}}
 
 
 def is_scripts(cls: type) -> bool:

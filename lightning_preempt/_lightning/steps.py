@@ -11,14 +11,15 @@ import torch
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._checks.fingerprint import TIGHT_TOLERANCE, BatchDigest, Fingerprint
-from lightning_preempt._io import dtensors
 from lightning_preempt._lightning import metrics
 from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._log import log
 from lightning_preempt._patches import NotPickled, Patches
-from lightning_preempt._state import generators
+from lightning_preempt._session.training import Listener
 from lightning_preempt._state.batches import digest_batch
-from lightning_preempt._state.digest import digest, is_array
+from lightning_preempt._values import dtensors, generators
+from lightning_preempt._values.arrays import is_array
+from lightning_preempt._values.digest import digest
 
 _MAX_PARAMETERS = 64
 _SAMPLES = 256  # Of the weights, whose changes are stored as numbers.
@@ -27,7 +28,6 @@ _RUN = 64  # Those come in runs, since each jump through memory misses the cache
 _MAX_LOSSES = 8  # Of one batch, under manual optimisation.
 
 P = ParamSpec("P")
-Listener = Callable[[Fingerprint], None]
 
 
 @dataclass(eq=False)

@@ -1,46 +1,56 @@
 """What Lightning's own callbacks and loops need from a resume that their hooks do not give them."""
 
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, contextmanager
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
 from typing import Any
 
 from lightning_preempt._bases import Callback, Trainer
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._patches import Patches
 from lightning_preempt._state.part import Caveat
+from lightning_preempt._state.repeat import Input
 
 
-@contextmanager
-def in_epoch(trainer: Trainer, epoch: int, step: int | None = None) -> Iterator[None]:
-    """In here, `current_epoch` and `global_step` read as they did earlier."""
+def counters_of(trainer: Trainer) -> dict[str, Input]:
+    """For a part of the script that is repeated, and may read `current_epoch` or `global_step`."""
+    return {
+        "epoch": Input(lambda: trainer.current_epoch, partial(_in_epoch, trainer)),
+        "step": Input(lambda: trainer.global_step, partial(_at_step, trainer)),
+    }
+
+
+def _in_epoch(trainer: Trainer, epoch: int) -> Patches:
+    patches = Patches()
+    for counter in ("processed", "completed"):
+        patches.set(trainer.fit_loop.epoch_progress.current, counter, epoch)
+    return patches
+
+
+def _at_step(trainer: Trainer, step: int) -> Patches:
     epoch_loop = trainer.fit_loop.epoch_loop
-    automatic = epoch_loop.automatic_optimization.optim_progress.optimizer.step.total
-    with Patches() as patches:
-        for counter in ("processed", "completed"):
-            patches.set(trainer.fit_loop.epoch_progress.current, counter, epoch)
-        for steps in (automatic, epoch_loop.manual_optimization.optim_step_progress.total) if step is not None else ():
-            patches.set(steps, "completed", step)
-        yield
-
-
-class _NotYetReached(int):
-    """A limit that no step reaches, and that reads as the number it was."""
-
-    def __le__(self, step: int) -> bool:
-        return False
+    patches = Patches()
+    patches.set(epoch_loop.automatic_optimization.optim_progress.optimizer.step.total, "completed", step)
+    patches.set(epoch_loop.manual_optimization.optim_step_progress.total, "completed", step)
+    return patches
 
 
 def suspend_max_steps(trainer: Trainer, patches: Patches) -> None:
     """At `max_steps`, Lightning would skip the loop and the last step's validation. Hooks see the same number."""
-    epoch_loop = trainer.fit_loop.epoch_loop
-    patches.set(epoch_loop, "max_steps", _NotYetReached(epoch_loop.max_steps))
+    for loop in ("fit_loop", "training_epoch_loop"):
+        module = import_from(trainer, f"loops.{loop}")
+        patches.wrap(module, "_is_max_limit_reached", partial(_unless_of_steps, trainer))
+
+
+def _unless_of_steps(trainer: Trainer, is_reached: Callable[[int, int], bool], current: int, maximum: int = -1) -> bool:
+    return (current, maximum) != (trainer.global_step, trainer.max_steps) and is_reached(current, maximum)
 
 
 def start_averaging(trainer: Trainer) -> None:
     """SWA makes its scheduler only in an epoch that averages, and the one for batch norm comes after those."""
     for averaging in callbacks_of_kind(trainer, "StochasticWeightAveraging"):
         if 0 <= averaging.swa_start <= averaging.swa_end < trainer.current_epoch:
-            with in_epoch(trainer, averaging.swa_end):
+            with _in_epoch(trainer, averaging.swa_end):
                 averaging.on_train_epoch_start(trainer, trainer.lightning_module)
 
 

@@ -5,8 +5,8 @@ import secrets
 import time
 
 from lightning_preempt._errors import StoreError
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._log import log, printable
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store import names
 from lightning_preempt._store.store import Store
 from lightning_preempt._store.urls import scheme_of

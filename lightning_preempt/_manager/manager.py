@@ -22,15 +22,16 @@ from lightning_preempt._io.deferred import DeferredCopy
 from lightning_preempt._io.fallback import SearchResult
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.pending import PendingSave
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
+from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._io.shards import RankShards
 from lightning_preempt._log import log
 from lightning_preempt._manager import retention
 from lightning_preempt._manager.access import check_access
 from lightning_preempt._manager.progress import lack_of_progress
 from lightning_preempt._manager.status import AttemptStatus
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._settings import Settings
 from lightning_preempt._store.history import History
 from lightning_preempt._store.job import AttemptEnd, AttemptStart, Job
@@ -40,7 +41,6 @@ from lightning_preempt._store.store import Store
 from lightning_preempt._store.threads import in_background
 from lightning_preempt._store.unexpanded import refuse_unexpanded
 from lightning_preempt._store.urls import scheme_of
-from lightning_preempt.checkpoint_io import ShardedCheckpointIO
 
 UploadFiles = Callable[[Attempt], SyncedFolders]
 _TIDYING_SECONDS = 1.0  # For that to end, when the attempt does.
@@ -62,9 +62,10 @@ class CheckpointManager:
     attempt: Attempt  # From `claim` on.
     name: CheckpointName  # Of the latest save.
 
-    def __init__(self, settings: Settings, ranks: Ranks) -> None:
-        self._settings, self._ranks = settings, ranks
-        self._io = ShardedCheckpointIO._across(ranks)
+    def __init__(self, settings: Settings, io: ShardedIO, ranks: Ranks) -> None:
+        self._settings = settings
+        self._io = io
+        self._ranks = ranks
         self.pending: PendingSave | None = None  # The latest save.
         self._status_before = AttemptStatus()  # Without that save.
         self._last_summary: Summary = {}  # Of the checkpoint that was last loaded or committed.
@@ -102,9 +103,7 @@ class CheckpointManager:
         history = self._ranks.on_first(launch)
         if goes_on_from and not history.candidates(fit):
             fit = goes_on_from
-        found = self._io._load_newest(
-            self.job, history, settings.weights_only, target or LoadTarget(), fit, settings.max_rollback_steps
-        )
+        found = self._io.load_newest(self.job, history, target or LoadTarget(), fit, settings.max_rollback_steps)
         if found.passed_over:
             self._report_progress(history, found.passed_over)
         if found.checkpoint is None and found.history.candidates(fit) and settings.on_corrupt == "error":
@@ -156,7 +155,7 @@ class CheckpointManager:
         """
         self.wait()
         self._may_defer &= not self.status().was_dropped
-        shards = self._io._copy(state, parameters, defer=defer and self._may_defer)
+        shards = self._io.copy(state, parameters, defer=defer and self._may_defer)
         self._deferred = shards.deferred
         if shards.needs_code and self._settings.weights_only and not self._has_warned_of_code:
             self._has_warned_of_code = True
@@ -169,10 +168,18 @@ class CheckpointManager:
         self.pending = PendingSave(lambda save: self._upload(save, shards, name, summary, upload_files))
         return self.pending
 
-    def fence(self) -> None:
+    def fence(self) -> bool:
+        """Waits for the rest of a deferred copy, and tells whether there was one."""
         deferred, self._deferred = self._deferred, None
         if deferred:
             deferred.fence()
+        return deferred is not None
+
+    def cancel(self) -> None:
+        """Gives up the save that is running, and waits until it has ended."""
+        if self.pending:
+            self.pending.cancel()
+        self.wait()
 
     @property
     def is_saving(self) -> bool:
@@ -224,7 +231,7 @@ class CheckpointManager:
                 self.pending.cancel()
                 self._status_before, self.pending = self.status(), None  # One that never started holds the copy.
             self._deferred = None
-            self._io.teardown()
+            self._io.release()
             if self._tidying:
                 wait([self._tidying], _TIDYING_SECONDS)
 
@@ -240,26 +247,17 @@ class CheckpointManager:
     def _upload(
         self, save: PendingSave, shards: RankShards, name: CheckpointName, summary: Summary, upload_files: UploadFiles
     ) -> None:
-        launches: list[str] = []
-
-        def before_commit(manifest: Manifest) -> None:
-            manifest.synced = upload_files(self.attempt)
-            attempts = self.job.attempts_only()
-            launches.extend(attempts.launches)
-            self._check_claim(attempts.recorded_attempts, name, manifest)
-            last_step = self._last_summary.get("step", self._claim.get("step", 0))
-            if (every := self._settings.keep_every_n_steps) and name.step // every > last_step // every:
-                manifest.summary["milestone"] = True
-            if manifest.summary.get("infinite") and self._last_summary.get("infinite"):
-                # Steps with infinite weights that give no NaN show that those are meant.
-                manifest.summary["finite"] = self._last_summary["finite"] or name.step > self._last_summary["step"]
-
         if shards.deferred:
             shards.deferred.copy()  # First, since training will wait for it.
         if self._tidying:  # On rank 0.
             self._make_room(save, name, self._tidying)
         try:
-            manifest = self._io._upload(shards, self.job.folder(name), summary, save, before_commit)
+            with self._io.upload(shards, self.job.folder(name), summary, save) as manifest:
+                if manifest:  # On rank 0.
+                    manifest.synced = upload_files(self.attempt)
+                    attempts = self.job.attempts_only()
+                    self._check_claim(attempts.recorded_attempts, name, manifest)
+                    self._compare_with_last(manifest.summary)
         except StateChangedError as error:
             if self._ranks.rank == 0:
                 log.warning(
@@ -275,10 +273,19 @@ class CheckpointManager:
         if manifest:  # On rank 0.
             self._note_commit(name, manifest)
             with suppress(StoreError):
-                Job(self.job.store.with_short_timeouts()).forget_launches(launches)
+                Job(self.job.store.with_short_timeouts()).forget_launches(attempts.launches)
             if not save.status().is_urgent:  # Otherwise the next attempt tidies up.
                 with _pruning():
                     retention.prune(self.job, name, self._settings.keep_last, self.search.passed_over)
+
+    def _compare_with_last(self, summary: Summary) -> None:
+        last = self._last_summary
+        every = self._settings.keep_every_n_steps
+        if every and summary["step"] // every > last.get("step", self._claim.get("step", 0)) // every:
+            summary["milestone"] = True
+        if summary.get("infinite") and last.get("infinite"):
+            # Steps with infinite weights that give no NaN show that those are meant.
+            summary["finite"] = last["finite"] or summary["step"] > last["step"]
 
     def _tidy(self, history: History, attempt: Attempt) -> None:
         job = Job(self.job.store.reporting_retries(lambda: None))  # Its failures are no outage.

@@ -20,11 +20,11 @@ class PreemptionLevel(enum.IntEnum):
 
 
 class PreemptionMonitor:
-    """Listens for signals, and polls `cloud` for eviction notices."""
+    """What this process knows of signals, and of the eviction notices of `cloud`."""
 
     def __init__(self, cloud: str | None) -> None:
         self.signals = Signals()
-        self._poller = Poller(cloud) if cloud else None
+        self.poller = Poller(cloud) if cloud else None
         self._requeue_signal: int | None = None
         self._notices_saved = 0
         self._heard, self._heard_at = PreemptionLevel.NONE, math.inf
@@ -45,7 +45,7 @@ class PreemptionMonitor:
             return PreemptionLevel.STOP
         if self.signals.has_received(self._requeue_signal):
             return max(PreemptionLevel.REQUEUE, self._heard)
-        is_save_wanted = self._poller and (self._poller.count > self._notices_saved or self._poller.is_imminent)
+        is_save_wanted = self.poller and (self.poller.count > self._notices_saved or self.poller.is_imminent)
         return max(PreemptionLevel.SAVE if is_save_wanted else PreemptionLevel.NONE, self._heard)
 
     def hear(self, level: PreemptionLevel) -> None:
@@ -53,12 +53,7 @@ class PreemptionMonitor:
         self._heard, self._heard_at = max(level, self._heard), min(time.monotonic(), self._heard_at)
 
     def note_save(self) -> None:
-        self._notices_saved = self._poller.count if self._poller else 0
+        self._notices_saved = self.poller.count if self.poller else 0
 
     def seconds_since_signal(self) -> float:
         return max(0.0, time.monotonic() - min(self.signals.first_at or math.inf, self._heard_at))
-
-    def close(self) -> None:
-        self.signals.close()
-        if self._poller:
-            self._poller.close()

@@ -4,7 +4,6 @@ import email.utils
 import http.client
 import json
 import math
-import threading
 import time
 from collections.abc import Callable, Mapping
 from contextlib import closing, suppress
@@ -119,34 +118,32 @@ def choose_cloud(notices: str) -> str | None:
 
 
 class Poller:
-    """Polls on a thread of its own, which alone writes its attributes."""
+    """Follows one cloud's notices. One `poll` runs at a time, on any thread, and alone writes the attributes."""
 
     def __init__(self, cloud: str) -> None:
         self.notice: Notice | None = None
         self.count = 0  # Of the notices so far.
-        self._name, self._due_at = cloud, math.inf
-        self._stop = threading.Event()
-        threading.Thread(target=self._poll, args=(CLOUDS[cloud],), name="preempt-notices", daemon=True).start()
+        self.cloud = CLOUDS[cloud]
+        self._name = cloud
+        self._service = _MetadataService(self.cloud.address, self.cloud.timeout)
+        self._due_at = math.inf
+        self._failures = 0
 
     @property
     def is_imminent(self) -> bool:
         return time.monotonic() >= self._due_at - IMMINENT_SECONDS
 
-    def close(self) -> None:
-        self._stop.set()
-
-    def _poll(self, cloud: Cloud) -> None:
-        service, failures = _MetadataService(cloud.address, cloud.timeout), 0
-        while not self._stop.is_set():
-            try:
-                notice, failures = cloud.ask(service), 0
-            except Exception as error:
-                notice, failures = self.notice, failures + 1
-                if failures == 5:
-                    cause = printable(repr(error)[:200])
-                    log.warning(f"Cannot read {self._name}'s eviction notices ({cause}). Regular saves go on.")
+    def poll(self) -> None:
+        try:
+            notice = self.cloud.ask(self._service)
+        except Exception as error:
+            self._failures += 1
+            if self._failures == 5:
+                cause = printable(repr(error)[:200])
+                log.warning(f"Cannot read {self._name}'s eviction notices ({cause}). Regular saves go on.")
+        else:
+            self._failures = 0
             self._note(notice)
-            self._stop.wait(cloud.period)
 
     def _note(self, notice: Notice | None) -> None:
         due_at = time.monotonic() + notice.seconds_left if notice else math.inf

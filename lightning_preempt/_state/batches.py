@@ -16,9 +16,10 @@ from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_preempt._checks.fingerprint import BatchDigest
-from lightning_preempt._io import dtensors
-from lightning_preempt._state.attributes.kinds import Kind, kind_of, searched_attributes
+from lightning_preempt._state.attributes.scope import searched_attributes
 from lightning_preempt._state.description import PATH_VALUE
+from lightning_preempt._values import dtensors
+from lightning_preempt._values.types import Kind, kind_of
 
 Leaf = NDArray[Any] | float | str | bytes
 
@@ -124,7 +125,7 @@ def _members(value: Any) -> list[tuple[object, object]]:
         return [(None, held) for held in array.flat] if array.dtype.kind in "OT" else [(None, array)]
     if kind_of(value) is not Kind.OBJECT:
         return []
-    return sorted((item for item in searched_attributes(value, frozenset()).items() if _is_data(*item)), key=_key)
+    return sorted((item for item in searched_attributes(value).items() if _is_data(*item)), key=_key)
 
 
 def _key(item: tuple[object, object]) -> str:

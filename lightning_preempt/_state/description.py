@@ -14,9 +14,9 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_preempt._log import SECRET_NAME
-from lightning_preempt._state import digest
-from lightning_preempt._state.attributes.kinds import Kind, kind_of, searched_attributes
-from lightning_preempt._state.attributes.state import Search
+from lightning_preempt._state.attributes.scope import Scope, searched_attributes
+from lightning_preempt._values.arrays import is_array, sample
+from lightning_preempt._values.types import Kind, kind_of
 
 # A list is the size and the sum of some numbers. Another processor may round those differently.
 Description = dict[str, str | list[float]]
@@ -59,31 +59,31 @@ def describe_values(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str
         yield name, f"a {getattr(value, '__name__', type(value).__name__)}"
 
 
-def describe_data(loaders: Mapping[str, Any], search: Search, *, by_content: bool) -> Description:
+def describe_data(loaders: Mapping[str, Any], scope: Scope, *, by_content: bool) -> Description:
     """Each dataset's length, and a sample of what it holds. No sample is loaded."""
     description: Description = {}
     for name, loader in loaders.items():
         dataset, name = (loader.dataset, f"{name}.dataset") if isinstance(loader, DataLoader) else (loader, name)
-        if (size := length(dataset)) is not None and not search.is_excluded(name.split(".")):
+        if (size := length(dataset)) is not None and not scope.is_excluded(name.split(".")):
             description[f"the length of {name}"] = str(size)
         queue = [(name, dataset, 0)] if by_content else []
         for path, value, depth in queue:  # It grows, so the nearest values come first.
             kind = kind_of(value)
-            if search.is_excluded(path.split(".")):
+            if scope.is_excluded(path.split(".")):
                 continue
-            if kind is Kind.ARRAY:
+            if is_array(value):
                 description[path] = describe_numbers([value])
             elif kind is Kind.ATOM:
                 description.update(_describe_setting(path, value))
-            elif depth < 5 and len(queue) < _MAX_DATA_VALUES and id(value) not in search.elsewhere:
-                queue += [(f"{path}.{key}", held, depth + 1) for key, held in _members(value, kind, search)]
+            elif depth < 5 and len(queue) < _MAX_DATA_VALUES and id(value) not in scope.fence:
+                queue += [(f"{path}.{key}", held, depth + 1) for key, held in _members(value, kind, scope)]
     return description
 
 
 def describe_numbers(arrays: Sequence[Any]) -> list[float]:
     size = total = 0.0
     for array in arrays:
-        values = digest.sample(array)
+        values = sample(array)
         values = values.detach().cpu() if isinstance(values, torch.Tensor) else values
         if isinstance(values, torch.Tensor) or values.dtype.kind in "biuf":
             flat = np.asarray(values.real.double() if isinstance(values, torch.Tensor) else values, np.float64).ravel()
@@ -114,15 +114,15 @@ def length(thing: Any) -> int | None:
         return None
 
 
-def _members(value: Any, kind: Kind, search: Search) -> list[tuple[object, object]]:
+def _members(value: Any, kind: Kind, scope: Scope) -> list[tuple[object, object]]:
     if kind is Kind.OBJECT and not isinstance(value, torch.nn.Module):
-        attributes = searched_attributes(value, search.baseline.ignored).items()
+        attributes = searched_attributes(value, scope.ignored).items()
         # A private number or text is more often a process ID or a handle than a setting.
         return [(key, held) for key, held in attributes if kind_of(held) is not Kind.ATOM or str(key)[0] != "_"]
     if isinstance(value, list | tuple):
         places = np.linspace(0, len(value) - 1, min(len(value), _DATA_ITEMS), dtype=np.int64).tolist()
         return [(index, value[index]) for index in places]
-    is_small = kind is Kind.MAPPING and len(value) <= search.baseline.bounds.width
+    is_small = kind is Kind.MAPPING and len(value) <= scope.bounds.width
     return [(key, held) for key, held in dict.items(value) if type(key) in (str, int)] if is_small else []
 
 

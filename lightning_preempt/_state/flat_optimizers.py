@@ -11,7 +11,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_preempt._io.fragments import FlatPart, as_fragment, own_range
-from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._state import optimizers
 
 

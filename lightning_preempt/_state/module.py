@@ -1,17 +1,14 @@
 """What a module holds beside its state_dict."""
 
 import collections
-from collections.abc import Callable, Collection
-from typing import Any, TypedDict
+from collections.abc import Callable
+from typing import TypedDict
 
 import torch
 
-from lightning_preempt._io.flatten import is_plain_data
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._state import devices
 from lightning_preempt._state.part import Caveat
 
-StepOutputs = dict[str, tuple[list[Any], devices.Placement]]  # By attribute.
 # Under these names, torch.compile, FSDP and activation checkpointing hold the module that they wrap.
 WRAPPED = ("_orig_mod", "_fsdp_wrapped_module", "_checkpoint_wrapped_module")
 
@@ -78,19 +75,3 @@ def align_compiled_names(checkpoint: StateTree, module: torch.nn.Module) -> None
     renamed = collections.OrderedDict((keys.get(plain_name(key), key), value) for key, value in saved.items())
     vars(renamed)["_metadata"] = {paths.get(plain_name(k), k): v for k, v in getattr(saved, "_metadata", {}).items()}
     checkpoint["state_dict"] = renamed
-
-
-def filled_lists(module: torch.nn.Module, except_for: Collection[str] = ()) -> dict[str, list[Any]]:
-    return {name: held for name, held in vars(module).items() if type(held) is list and held and name not in except_for}
-
-
-def capture_outputs(module: torch.nn.Module, constants: Collection[str]) -> StepOutputs:
-    """The lists in which a module collects its steps' outputs for `on_train_epoch_end`."""
-    lists = filled_lists(module, constants).items()
-    return {name: (held, devices.placement_of(held)) for name, held in lists if is_plain_data(held[0])}
-
-
-def restore_outputs(module: torch.nn.Module, saved: StepOutputs, device: torch.device) -> None:
-    for name, (held, placement) in saved.items():
-        if not getattr(module, name, None):
-            setattr(module, name, devices.placed(held, placement, device))

@@ -7,9 +7,9 @@ from typing import Any
 import torch
 from torch.optim import Optimizer
 
-from lightning_preempt._io import dtensors
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._state.module import named_parameters
+from lightning_preempt._values import dtensors
 
 OptimizerLayout = list[list[list[str | None]]]  # Parameters' names, by optimizer and group.
 

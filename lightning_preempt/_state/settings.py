@@ -1,10 +1,9 @@
 """What `on_train_start` does to the optimizers' and schedulers' settings.
 
-The hook runs again in every attempt. Where it does what it did in the attempt that wrote the checkpoint, the saved
-value comes back. Where it does something else, the script was changed on purpose, and that stands.
+The hook runs again in every attempt, and is shown the values that it first saw. Where it makes the same of them, the
+saved value comes back. Where it makes something else, the script was edited, and that stands.
 """
 
-import math
 import re
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
@@ -17,76 +16,43 @@ Effects = dict[str, tuple[Any, Any]]  # By setting: its value before and after t
 _Places = dict[str, tuple[Any, Any]]  # By setting: the dict or list that holds it, and its key there.
 
 
-class _Traced(float):
-    """Notices arithmetic. Only that tells a hook which multiplies by 0.1 from one changed from 1e-4 to 1e-5."""
-
-    is_used = False
-
-    def __reduce__(self) -> tuple[type, tuple[float]]:
-        return float, (float(self),)
-
-
-def _trace(name: str) -> None:
-    def operation(self: _Traced, other: object) -> object:
-        self.is_used = True
-        return getattr(float, name)(self, other)
-
-    setattr(_Traced, name, operation)
-
-
-for _name in ("add", "sub", "mul", "truediv", "pow"):
-    _trace(f"__{_name}__")
-    _trace(f"__r{_name}__")
-
-
 class StartEffects:
     """Watches one attempt's `on_train_start`."""
 
     def __init__(self) -> None:
         self.effects: Effects = {}
-        self._is_relative = False
+        self.edits: Effects = {}  # From the checkpoint's value, to one that the earlier attempt's hook did not give.
 
     @contextmanager
     def watching(
         self, optimizers: Sequence[Optimizer], schedulers: Sequence[object], earlier: Effects
     ) -> Iterator[None]:
-        places, given = _places(optimizers, schedulers), {}
-        before = {name: _read(*place) for name, place in places.items()}
-        for name, (holder, key) in places.items():
-            if type(holder[key]) is float:  # A new object, by which an assignment of the same number shows.
-                given[name] = holder[key] = _Traced(holder[key]) if _earlier(earlier, name) else holder[key] * 1.0
-        is_tensor = any(isinstance(holder[key], torch.Tensor) for holder, key in places.values())  # Cannot be traced.
-        yield
-        self._is_relative = is_tensor or any(getattr(value, "is_used", False) for value in given.values())
-        for name, (holder, key) in _places(optimizers, schedulers).items():
-            is_assigned = name in given and holder[key] is not given[name]
-            if isinstance(holder[key], _Traced):
-                holder[key] = float(holder[key])
-            if name in before and (is_assigned or _read(holder, key) != before[name]):
-                self.effects[name] = before[name], _read(holder, key)
-
-    def deliberate(self, earlier: Effects) -> Effects:
-        """The changes that the attempt which wrote the checkpoint did not make."""
-        changes = {name: effect for name, effect in self.effects.items() if effect[0] != effect[1]}
-        return {name: effect for name, effect in changes.items() if not self._repeats(effect, _earlier(earlier, name))}
-
-    def apply(self, changes: Effects, optimizers: Sequence[Optimizer], schedulers: Sequence[object]) -> None:
         places = _places(optimizers, schedulers)
-        for name in changes.keys() & places.keys():
-            (holder, key), (_, after) = places[name], changes[name]
-            if isinstance(holder[key], torch.Tensor):
-                holder[key].fill_(after)
-            else:
-                holder[key] = after
+        loaded = {name: _read(*place) for name, place in places.items()}
+        before = {name: (_earlier(earlier, name) or (value,))[0] for name, value in loaded.items()}
+        given = {}
+        for name, (holder, key) in places.items():
+            if before[name] != loaded[name]:
+                _write(holder, key, before[name])
+            if type(holder[key]) is float:
+                holder[key] *= 1.0  # A new object, by which an assignment of the same number shows.
+                given[name] = holder[key]
+        yield
+        for name, (holder, key) in _places(optimizers, schedulers).items():
+            if name not in before:
+                continue
+            after = _read(holder, key)
+            if after != before[name] or (name in given and holder[key] is not given[name]):
+                self.effects[name] = before[name], after
+                if after != (_earlier(earlier, name) or (None, loaded[name]))[1]:
+                    self.edits[name] = loaded[name], after
+            elif after != loaded[name]:
+                _write(holder, key, loaded[name])
 
-    def _repeats(self, now: tuple[Any, Any], then: tuple[Any, Any] | None) -> bool:
-        if then is None or now[1] == then[1]:
-            return then is not None
-        if not all(type(each) in (int, float) for each in (*now, *then)) or not (
-            self._is_relative or type(now[0]) is int
-        ):
-            return False
-        return math.isclose(now[1] * then[0], then[1] * now[0]) or math.isclose(now[1] - now[0], then[1] - then[0])
+    def keep_edits(self, optimizers: Sequence[Optimizer], schedulers: Sequence[object]) -> None:
+        places = _places(optimizers, schedulers)
+        for name in self.edits.keys() & places.keys():
+            _write(*places[name], self.edits[name][1])
 
 
 def describe(optimizers: Sequence[Optimizer]) -> dict[str, str]:
@@ -125,3 +91,10 @@ def _is_setting(value: object) -> bool:
 def _read(holder: Any, key: object) -> Any:
     value = holder[key]
     return float(value) if isinstance(value, torch.Tensor | float) else value
+
+
+def _write(holder: Any, key: object, value: Any) -> None:
+    if isinstance(holder[key], torch.Tensor):
+        holder[key].fill_(value)
+    else:
+        holder[key] = value

@@ -2,18 +2,91 @@
 
 import copy
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.prune import BasePruningMethod
 
-from lightning_preempt._io import dtensors, fragments
-from lightning_preempt._state.digest import array_bytes, is_array
+from lightning_preempt._errors import IncompatibleCheckpointError
+from lightning_preempt._io import fragments
+from lightning_preempt._log import listed
 from lightning_preempt._state.module import plain_name
+from lightning_preempt._state.part import Caveat
+from lightning_preempt._values import dtensors
+from lightning_preempt._values.arrays import array_bytes, is_array
 
 Weights = dict[str, torch.Tensor]
 Shapes = dict[str, list[int] | None]
+
+
+class Model(Protocol):
+    """One rank's view of a model, which may be sharded."""
+
+    def weights(self) -> Weights:
+        """Parameters and persistent buffers, by their names in the unwrapped module."""
+
+    def parameters(self) -> Weights: ...
+
+    def put_back_weights(self, saved: Weights) -> None: ...
+
+    def prepare_save(self) -> None: ...
+
+    def data_parallel_rank(self) -> tuple[int, int]:
+        """Which share of the data this rank sees, and of how many."""
+
+
+class WeightState:
+    """What a state_dict does not tell of the weights, and their way back once the start hooks have run again."""
+
+    def __init__(self, model: Model) -> None:
+        self._model = model
+        self._first_shapes = shapes_of(model.weights())
+        self._expected: Weights = {}
+        self._expected_shapes: Shapes = {}  # Of those that training had restructured.
+
+    def restructured(self) -> Shapes:
+        """The weights that have been added, resized or, as `None`, removed."""
+        first = self._first_shapes
+        now = shapes_of(self._model.weights())
+        return {name: now.get(name) for name in {**first, **now} if first.get(name) != now.get(name)}
+
+    def missing_from(self, state_dict: Mapping[str, object], restructured: Shapes) -> Weights:
+        """Those that a save hook has changed in the state_dict, and new ones that it has left out."""
+        stored = by_plain_name(state_dict)
+        live = self._model.weights()
+        left_out = {name: detached(live[name]) for name in restructured if name in live and name not in stored}
+        return {**differing(live, stored), **left_out}
+
+    def expect(self, state_dict: Mapping[str, object], restructured: Shapes) -> None:
+        self._expected = by_plain_name(state_dict)
+        self._expected_shapes = restructured
+
+    def after_load(self, missing: Weights, *, may_be_edited: bool) -> None:
+        """What a load hook has made of a weight stands."""
+        edited = differing(self._model.weights(), self._expected) if may_be_edited else {}
+        self._expected.update(missing)
+        for name, tensor in edited.items():
+            if name not in self._expected_shapes:  # Such a weight has yet to get its place.
+                self._expected[name] = (
+                    tensor.clone() if dtensors.is_distributed(tensor) else tensor.to("cpu", copy=True)
+                )
+
+    def fill_new_layers(self) -> None:
+        if self._expected_shapes:
+            self._model.put_back_weights(self._expected)
+
+    def restore(self, *, must_fit: bool) -> list[Caveat]:
+        self._model.put_back_weights(self._expected)
+        shapes = shapes_of(self._model.weights()) if self._expected_shapes else {}
+        homeless = [name for name, shape in self._expected_shapes.items() if shapes.get(name) != shape]
+        self.expect({}, {})  # Or the weights would stay in memory twice.
+        if not homeless:
+            return []
+        problem = f"training added or changed {listed(homeless, separator=', ')}, which the resume could not make again"
+        if must_fit:
+            raise IncompatibleCheckpointError(f"Cannot resume: {problem}. Build those layers in on_load_checkpoint.")
+        return [problem]
 
 
 def live_weights(module: torch.nn.Module) -> Weights:
@@ -34,11 +107,6 @@ def persistent_buffers(module: torch.nn.Module) -> Weights:
 
 def shapes_of(live: Weights) -> Shapes:
     return {name: None if is_lazy(each) else list(fragments.whole_shape(each)) for name, each in live.items()}
-
-
-def restructured(first: Shapes, now: Shapes) -> Shapes:
-    """The weights that have been added, resized or, as `None`, removed."""
-    return {name: now.get(name) for name in {**first, **now} if first.get(name) != now.get(name)}
 
 
 def by_plain_name(state_dict: Mapping[str, object]) -> Weights:

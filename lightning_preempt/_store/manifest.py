@@ -14,7 +14,7 @@ from lightning_preempt._errors import DamagedCheckpointError, IncompatibleCheckp
 from lightning_preempt._store import names
 from lightning_preempt._store.backends import Bytes
 
-FORMAT_VERSION = 2
+FORMAT_VERSION = 3
 MAX_MANIFEST_BYTES = 256 << 20
 MAX_DIMENSIONS = 31
 

@@ -6,8 +6,8 @@ import time
 import pytest
 from torch.utils.data import DataLoader
 
-from lightning_preempt._fit import resume_check
 from lightning_preempt._lightning import steps as recording
+from lightning_preempt._session import resume_check
 from lightning_preempt._store.backends import Folder
 from tests.checks.test_resume_check import Hidden, fingerprints, interrupt, verdict
 from tests.cli.test_command import run as command

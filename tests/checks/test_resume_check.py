@@ -18,7 +18,8 @@ from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.loaders.tracker import LoaderTracker
 from tests.cli.test_command import run as command
 from tests.support import habits, kinds
-from tests.support.training import JOB, At, Model, Samples, Script, kill_at, loader, preempt_of, steps
+from tests.support.internals import preempt_of
+from tests.support.training import JOB, At, Model, Samples, Script, kill_at, loader, steps
 
 UNPREDICTABLE = random.SystemRandom()
 

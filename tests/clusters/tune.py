@@ -12,8 +12,9 @@ from ray import tune
 
 from lightning_preempt import PreemptCheckpoint, list_checkpoints
 from tests.support.damage import flip
+from tests.support.internals import settle
 from tests.support.train import report
-from tests.support.training import At, Model, digest, loader, settle
+from tests.support.training import At, Model, digest, loader
 
 
 def train(width, *callbacks):

@@ -12,13 +12,13 @@ import time
 
 import pytest
 
-from lightning_preempt._fit import controller, watchdog
 from lightning_preempt._io import assembly, plan
 from lightning_preempt._store.backends import Folder
 from tests.support import marks
 from tests.support.damage import contents, flip, folders
+from tests.support.internals import set_limits, settle
 from tests.support.processes import kill_job, note
-from tests.support.training import JOB, At, Model, Script, loader, settle, steps
+from tests.support.training import JOB, At, Model, Script, loader, steps
 
 KEEP_LAST, ROUNDS = 2, 8 if marks.IS_SOAK else 1
 
@@ -126,8 +126,8 @@ FAULTS = [name for name in vars(Week) if not name.startswith("_") and name not i
 @pytest.mark.parametrize("ranks", [pytest.param(1, marks=marks.soak), 2])
 def test_job_ends_with_the_undisturbed_bits_and_loses_no_commit(tmp_path, ranks, monkeypatch):
     monkeypatch.setattr(plan, "SHARD_BYTES", 16 << 10)
-    monkeypatch.setattr(controller, "WINDOW_PATIENCE_SECONDS", 0.0)
-    monkeypatch.setattr(watchdog, "SILENT_STORE_SECONDS", 1.0)
+    set_limits(monkeypatch, WINDOW_PATIENCE_SECONDS=0.0)
+    set_limits(monkeypatch, SILENT_STORE_SECONDS=1.0)
     dirpath, out, chance, met = tmp_path / "store", tmp_path / "out", random.Random(ranks), collections.Counter()
     settings = {"max_epochs": -1, "max_steps": 8 * len(FAULTS) * ROUNDS, "accumulate_grad_batches": 2}
     script = Script(lambda: Model(1024), lambda: loader(40 * ranks), trainer=settings, ranks=ranks)

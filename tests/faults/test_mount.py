@@ -12,9 +12,10 @@ from lightning_preempt import load_checkpoint
 from tests.cli.test_command import run
 from tests.support import marks, servers
 from tests.support.damage import flip, folders
+from tests.support.internals import settle
 from tests.support.processes import note
 from tests.support.sweep import assert_continues
-from tests.support.training import JOB, At, Script, kill_at, loader, settle, steps
+from tests.support.training import JOB, At, Script, kill_at, loader, steps
 from tests.support.waiting import wait_until
 
 pytestmark = marks.mount

@@ -9,9 +9,10 @@ import pytest
 from lightning_preempt._store.backends import Folder
 from tests.support.attempts import save, start_attempt
 from tests.support.damage import contents, folders
+from tests.support.internals import manager_of, settle
 from tests.support.link import Link
 from tests.support.processes import Launch, note
-from tests.support.training import At, Script, kill_at, loader, manager_of, settle, steps
+from tests.support.training import At, Script, kill_at, loader, steps
 from tests.support.waiting import wait_until
 
 SCRIPT = Script(val=None)

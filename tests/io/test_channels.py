@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 
 from lightning_preempt._errors import RankLostError
 from lightning_preempt._io import peers
-from lightning_preempt._io.meetings import MeetingPoint
-from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._ranks.meetings import MeetingPoint
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store.threads import in_background
 from tests.support.backend import use_other_backend
 from tests.support.processes import Launch, note

@@ -12,13 +12,14 @@ from lightning_preempt import load_checkpoint
 from lightning_preempt._io import deferred, pending, shards
 from lightning_preempt._io.fingerprint import fingerprints
 from lightning_preempt._io.pending import PendingSave
-from lightning_preempt._state.digest import digest
 from lightning_preempt._store.backends import Folder
 from lightning_preempt._store.threads import in_parallel
+from lightning_preempt._values.digest import digest
 from tests.support.attempts import start_attempt
+from tests.support.internals import manager_of, settle
 from tests.support.processes import note
 from tests.support.sweep import assert_continues, assert_exact_everywhere
-from tests.support.training import JOB, At, Model, Script, kill_at, loader, manager_of, settle, steps
+from tests.support.training import JOB, At, Model, Script, kill_at, loader, steps
 from tests.support.waiting import wait_until
 
 

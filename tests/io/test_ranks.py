@@ -14,9 +14,10 @@ from lightning_preempt._io import plan, reader, relay
 from lightning_preempt._manager import access
 from lightning_preempt._store.backends import Folder
 from tests.support.damage import flip, folders, note_reads
+from tests.support.internals import session_of
 from tests.support.processes import Launch
 from tests.support.sweep import CAVEAT, assert_continues
-from tests.support.training import At, Model, Script, kill_at, loader, preempt_of, steps
+from tests.support.training import At, Model, Script, kill_at, loader, steps
 from tests.support.waiting import wait_until
 
 
@@ -147,7 +148,7 @@ def test_upload_may_outlast_the_time_limit_of_a_collective(tmp_path, monkeypatch
         write(self, path, chunks)
 
     def lower_limit(trainer):
-        preempt_of(trainer)._fit.ranks._peers._seconds = 1
+        session_of(trainer)._ranks._peers._seconds = 1
 
     monkeypatch.setattr(Folder, "_write", slow_on_rank_1)
     Script(ranks=2, val=None).launch(tmp_path, At(5, lower_limit, rank=None), every_n_train_steps=100).ok()

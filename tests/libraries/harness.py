@@ -7,9 +7,10 @@ import lightning as L
 import pytorch_lightning as pl
 
 from lightning_preempt import PreemptCheckpoint
+from tests.support.internals import settle
 from tests.support.processes import Launch, kill_job, note
 from tests.support.sweep import CAVEAT
-from tests.support.training import digest, settle
+from tests.support.training import digest
 
 QUIET = {"accelerator": "cpu", "logger": False, "enable_progress_bar": False, "enable_model_summary": False}
 _process = {"fit": 0, "kill": None}  # Not on the callback, which libraries copy and a resume restores.

@@ -13,7 +13,8 @@ import pytest
 from lightning_preempt import PreemptCheckpoint
 from lightning_preempt._platforms import notices
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
-from tests.support.training import At, Script, loader, preempt_of, settle, steps
+from tests.support.internals import has_had_notice, settle
+from tests.support.training import At, Script, loader, steps
 from tests.support.waiting import wait_until
 
 
@@ -120,7 +121,7 @@ def test_protocol(service, cloud, event, is_imminent):
 def test_notice_saves_at_once_and_training_goes_on(service, tmp_path, event, saved, ranks, slow_steps):
     def announce(trainer):
         service.event_file.write_text(event)
-        wait_until(lambda: preempt_of(trainer)._fit.monitor.level())
+        wait_until(lambda: has_had_notice(trainer))
 
     patient = [At(step, settle, rank=None) for step in range(10, 13)]
     script = Script(train=lambda: loader(16 * ranks), val=None, ranks=ranks)

@@ -10,7 +10,7 @@ import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 
 from lightning_preempt import ConfigurationError, PreemptCheckpoint
-from tests.fit.test_shutdown import terminate
+from tests.session.test_shutdown import terminate
 from tests.sharded.scripts import Sharded, assert_exact, assert_stored_whole, fsdp, script, whole_parameters, zero
 from tests.sharded.test_fsdp import assert_carries_over, sized
 from tests.support import marks

@@ -7,12 +7,12 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import FSDPPrecision
+from lightning_preempt._lightning.snapshot import Boundary
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_preempt import PreemptCheckpoint, load_checkpoint
 from lightning_preempt._io import plan
-from lightning_preempt._lightning.snapshot import Boundary
-from tests.fit.test_shutdown import terminate
+from tests.session.test_shutdown import terminate
 from tests.sharded.scripts import (
     Block,
     Sharded,

@@ -1,10 +1,10 @@
 from types import SimpleNamespace
 
 import pytest
-
-from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.attributes.changes import find_place
 from lightning_preempt._state.attributes.kinds import Bounds
+
+from lightning_preempt._state.attributes.baseline import Baseline
 
 
 class Layer:

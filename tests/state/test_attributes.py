@@ -13,10 +13,10 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 import torch
+from lightning_preempt._state.attributes.kinds import Bounds
 
 from lightning_preempt._io.flatten import flatten
 from lightning_preempt._io.rebuild import rebuild
-from lightning_preempt._state.attributes.kinds import Bounds
 from lightning_preempt._state.attributes.state import ObjectState, Search
 
 Phase = enum.Enum("Phase", "EARLY LATE")

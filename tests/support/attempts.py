@@ -3,13 +3,14 @@
 import torch
 
 from lightning_preempt import PreemptCheckpoint
-from lightning_preempt._io.ranks import Ranks
+from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._manager.manager import CheckpointManager
+from lightning_preempt._ranks.ranks import Ranks
 from tests.support.training import JOB
 
 
 def open_job(dirpath, **options):
-    return CheckpointManager(PreemptCheckpoint(dirpath, **{"job_id": JOB, **options})._settings, Ranks())
+    return CheckpointManager(PreemptCheckpoint(dirpath, **{"job_id": JOB, **options})._settings, ShardedIO(), Ranks())
 
 
 def start_attempt(dirpath, **options):

@@ -7,22 +7,11 @@ import zlib
 from pathlib import Path
 
 from lightning_preempt import list_checkpoints
-from lightning_preempt._fit import controller
+from tests.support.internals import save_before_every_validation
 from tests.support.training import JOB, kill_at, steps
 
 CAVEAT = "may no longer be bit-identical"
 IS_THOROUGH = bool(os.environ.get("EVERY_BOUNDARY"))  # `make test-exact`
-
-
-def save_before_every_validation():
-    """As a preemption during each would make it."""
-
-    class Eager(controller.ValidationWatcher):
-        def __init__(self, *arguments, **options):
-            super().__init__(*arguments, **options)
-            self.upload()
-
-    controller.SHORT_VALIDATION_SECONDS, controller.ValidationWatcher = -1, Eager
 
 
 def history(run, rank):

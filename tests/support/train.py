@@ -13,7 +13,7 @@ import importlib
 import torch
 from torch.utils.data import DataLoader
 
-from lightning_preempt._fit import controller
+from tests.support.internals import has_had_notice, set_limits
 
 PACKAGE = os.environ.get("PACKAGE", "lightning.pytorch")
 pl = importlib.import_module(PACKAGE)
@@ -41,7 +41,7 @@ class Model(pl.LightningModule):
     def on_train_start(self):
         if self.global_rank == 0:
             report(start=self.global_step)
-        controller.SLOW_STEP_SECONDS = 0.0  # So that all ranks stop at the very step at which one is signalled.
+        set_limits(SLOW_STEP_SECONDS=0.0)  # So that all ranks stop at the very step at which one is signalled.
         self.is_first_attempt = self.global_step == 0
 
     def on_train_batch_end(self, *_):
@@ -64,8 +64,7 @@ class Model(pl.LightningModule):
             if fate == "term parent":
                 os.kill(os.getppid(), signal.SIGTERM)
             report(waiting=True)
-            monitor = next(each for each in self.trainer.callbacks if isinstance(each, PreemptCheckpoint))._fit.monitor
-            while not monitor.level():
+            while not has_had_notice(self.trainer):
                 time.sleep(0.01)
 
 

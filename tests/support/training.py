@@ -13,6 +13,7 @@ from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
 from lightning_preempt import PreemptCheckpoint, list_checkpoints
+from tests.support.internals import settle
 from tests.support.processes import Launch, kill_job, note
 
 JOB = "job"
@@ -116,20 +117,6 @@ class At(L.Callback):
                 action(trainer)
 
         setattr(self, hook, act)
-
-
-def preempt_of(trainer):
-    return next(callback for callback in trainer.callbacks if isinstance(callback, PreemptCheckpoint))
-
-
-def manager_of(trainer):
-    return preempt_of(trainer)._fit.controller.manager
-
-
-def settle(trainer):
-    """Waits for the save in flight, and for the fingerprints."""
-    assert manager_of(trainer).wait(60)
-    preempt_of(trainer)._fit.controller.check.wait(60)
 
 
 def kill_at(step, hook="on_train_batch_end"):

@@ -10,9 +10,9 @@ from torch.optim import Optimizer
 from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import IncompatibleCheckpointError
 from lightning_preempt._io.keys import KEY, StateTree
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Templates
 from lightning_preempt._patches import Patches
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._state import optimizers, weights
 from lightning_preempt._state.module import align_compiled_names, named_parameters
 from lightning_preempt._state.optimizers import OptimizerLayout

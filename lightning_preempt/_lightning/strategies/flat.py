@@ -11,11 +11,11 @@ from lightning_preempt._errors import IncompatibleCheckpointError
 from lightning_preempt._io import fragments
 from lightning_preempt._io.flatten import tensor_name
 from lightning_preempt._io.keys import KEY, StateTree
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Templates
 from lightning_preempt._lightning.strategies.adapter import StrategyAdapter
 from lightning_preempt._log import listed
 from lightning_preempt._patches import Patches
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._state import flat_optimizers, weights
 from lightning_preempt._state.flat_optimizers import Groups
 from lightning_preempt._state.module import is_flat_parameter, plain_name

@@ -2,16 +2,16 @@
 
 import re
 
-from lightning_preempt._io import dtensors
 from lightning_preempt._io.flatten import tensor_name
 from lightning_preempt._io.keys import KEY, StateTree
-from lightning_preempt._io.ranks import Ranks
 from lightning_preempt._io.reader import Templates
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.strategies.adapter import StrategyAdapter
 from lightning_preempt._patches import Patches
+from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._state import optimizers
 from lightning_preempt._state.module import named_parameters, plain_name
+from lightning_preempt._values import dtensors
 
 _OPTIMIZER_STATE = re.compile(r"optimizer_states/(\d+)/state/([^/]+)/")
 

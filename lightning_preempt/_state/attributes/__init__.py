@@ -1,5 +1,5 @@
-"""Generators, and plain attributes that training has changed, found by what they are. Begin at `state`.
+"""Generators, and plain attributes that training has changed. Begin at `state`.
 
-`baseline` notes how the script's objects began, `changes` finds what differs now, `values` stores it, and `backup`
-holds a value in memory for a while.
+`scope` says where the search goes, `baseline` notes how the script's objects began, and `places` finds what differs
+now. `rules` and `texts` say what is left to the script, `nodes` stores the rest, and `backup` holds a value in memory.
 """

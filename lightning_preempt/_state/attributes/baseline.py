@@ -1,312 +1,331 @@
-"""How the script's objects stood before training: a mark for each value, from which a change can be told."""
+"""How the script's objects stood before training: a mark for each value, from which a change can be told.
 
-import operator
+A mark keeps no array alive, and puts no weak reference on a tensor, which would forbid torch to swap it.
+"""
+
+import array
+import itertools
 import weakref
 from collections import deque
-from collections.abc import Callable, Collection, Sized
+from collections.abc import Callable
+from dataclasses import dataclass
 from types import MethodType
 from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 
-from lightning_preempt._io import dtensors
-from lightning_preempt._io.objects import contents_of, set_contents
-from lightning_preempt._state import digest, generators
-from lightning_preempt._state.attributes.kinds import ABSENT, Bounds, Key, Kind, kind_of, searched_attributes, unwrapped
+from lightning_preempt._state.attributes.backup import Contents
+from lightning_preempt._state.attributes.scope import (
+    ABSENT,
+    TABLES_OF_MODULE,
+    Key,
+    Scope,
+    searched_attributes,
+    unwrapped,
+)
+from lightning_preempt._state.attributes.texts import is_text
+from lightning_preempt._values.arrays import SAMPLES, array_bytes, dense_parts, is_mapped, sample, size_in_bytes
+from lightning_preempt._values.digest import digest
+from lightning_preempt._values.objects import contents_of
+from lightning_preempt._values.types import Kind, kind_of
+from lightning_preempt._values.walk import members, walk
+
+_PROBES = 8
+_VALUES_IN_PROBE = 32
 
 
+@dataclass(slots=True, eq=False)
 class Mark:
-    """Stands for one value. This kind knows it by identity alone, and does not keep it alive."""
+    """Stands for the value in one place. The value is unchanged while `summarize` gives the same `summary`."""
 
-    slots: "dict[Key, Slot] | None" = None  # Of the values within it, if it is searched.
-    can_be_referred_to = True  # By its path, from a value that training has made.
+    kind: Kind
+    cls: type
+    address: int
+    summarize: Callable[[Any], object]
+    summary: Any
+    length: int = 0
+    members: "dict[Key, Mark] | None" = None  # If it is searched.
+    target: Callable[[], Any] | None = None  # Of an object, a handle or a generator, for as long as it lives.
+    anchors: list[Any] | None = None  # The items of a long list, if they are light. No other can take their addresses.
+    original: Contents | None = None  # Only during a resume.
+    # What has happened in this place since:
+    after_start: "Mark | None" = None  # If the start of training set another value.
+    has_changed: bool = False  # Then it counts as changed even when it is back at its mark.
+    latch: object = ABSENT  # What the first step has set.
+    was_latch: bool = False  # In the checkpoint that this process has resumed.
 
-    def __init__(self, value: object) -> None:
-        self.id, self.cls = id(value), type(value)
+    def is_same(self, value: object) -> bool:
+        return self.target() is value if self.target else id(value) == self.address and type(value) is self.cls
+
+    def matches(self, value: Any) -> bool:
+        """Leaves aside what lies within a searched object or dict, which is followed by itself."""
         try:
-            self.target: Callable[[], Any] = weakref.ref(value)
-        except TypeError:
-            self.target = _gone
-
-    def is_same(self, value: object) -> bool:
-        return self.target() is value if self.target is not _gone else (id(value), type(value)) == (self.id, self.cls)
-
-    def matches(self, value: Any) -> bool:
-        """Leaves aside what lies within a searched object or dict."""
-        return self.is_same(value)
-
-    def original(self, now: object) -> object:
-        """The value as it was, as far as that is known, to take the place of `now`."""
-        return now if (target := self.target()) is None else target
-
-
-class Slot:
-    """One attribute, key or index."""
-
-    __slots__ = ("after_start", "initial", "is_sticky")
-
-    def __init__(self, mark: Mark) -> None:
-        self.initial = mark
-        self.after_start: Mark | None = None  # Where `on_train_start` set another value.
-        self.is_sticky = False  # It counts as changed even when it is back at its mark.
-
-    def mark(self, after_start: bool) -> Mark:
-        return self.after_start or self.initial if after_start else self.initial
-
-
-class AtomMark(Mark):
-    """An immutable value."""
-
-    can_be_referred_to = False
-
-    def __init__(self, value: object) -> None:
-        self.value = value
-
-    def is_same(self, value: object) -> bool:
-        return value is self.value or (type(value) is type(self.value) and bool(value == self.value))
-
-    def original(self, now: object) -> object:
-        return self.value
-
-
-class GeneratorMark(Mark):
-    """A generator. Its state is always stored, so only its identity is compared."""
-
-    def __init__(self, value: object) -> None:
-        super().__init__(value)
-        self.target, self._state = lambda: value, generators.get_state(value)
-
-    def original(self, now: object) -> object:
-        generators.set_state(self.target(), self._state)
-        return self.target()
-
-
-class WeightMark(Mark):
-    """A parameter or buffer whose contents are in the state_dict. Only its shape is ours to follow."""
-
-    def __init__(self, value: torch.Tensor) -> None:
-        super().__init__(value)
-        self._shape = _shape(value)
-
-    def matches(self, value: object) -> bool:
-        return isinstance(value, torch.Tensor) and self._shape in (None, _shape(value))
-
-    def original(self, now: object) -> object:
-        return now
-
-
-class ArrayMark(Mark):
-    """Any other tensor or array: a copy if it is small, and otherwise a sample."""
-
-    can_be_referred_to = False
-
-    def __init__(self, value: Any, is_copied: bool, is_sampled: bool) -> None:
-        super().__init__(value)
-        self._form, self._is_sampled = (value.dtype, tuple(value.shape)), is_sampled
-        self._bytes = digest.array_bytes(value) if is_copied else None
-        self._trace = None if is_copied else self._trace_of(value)
-
-    def matches(self, value: Any) -> bool:
-        if not digest.is_array(value) or (value.dtype, tuple(value.shape)) != self._form:
+            if self.target:
+                return self.target() is unwrapped(value) is not None
+            if not self.summarize(value) == self.summary:  # noqa: SIM201  # The script's classes may lack `!=`.
+                return False
+            if self.members and self.kind is Kind.SEQUENCE:
+                return all(map(Mark.matches, self.members.values(), value))
+        except Exception:
             return False
-        return self._trace_of(value) == self._trace if self._bytes is None else digest.array_bytes(value) == self._bytes
+        return True
 
-    def original(self, now: object) -> object:
-        if (array := self.target()) is not None and self._bytes and (array.dtype, tuple(array.shape)) == self._form:
-            if isinstance(array, torch.Tensor):
-                local = dtensors.local(array).data
-                local.copy_(torch.frombuffer(bytearray(self._bytes), dtype=array.dtype).view(local.shape))
-            elif array.flags.writeable:
-                array[...] = np.frombuffer(self._bytes, array.dtype).reshape(array.shape)
-        return super().original(now)
+    def replaced_value(self, now: object) -> object:
+        """The one that was here before `now`, as far as that is known."""
+        if self.kind is Kind.ATOM:
+            return self.summary[1]
+        return self.original.value if self.original else now
 
-    def _trace_of(self, value: Any) -> object:
-        is_constant = not isinstance(value, torch.Tensor) and not value.flags.writeable  # And may lie on a slow disk.
-        return digest.array_bytes(digest.sample(value)) if self._is_sampled and not is_constant else id(value)
-
-
-class ObjectMark(Mark):
-    """An object that is searched. All paths to it share one mark."""
-
-    slots: dict[Key, Slot]
-
-    def __init__(self, value: object) -> None:
-        super().__init__(value)
-        self.slots = {}
-        if self.target is _gone or isinstance(value, MethodType):  # A bound method lives only in its slot.
-            self.target = lambda: value
-
-    def matches(self, value: object) -> bool:
-        return self.is_same(unwrapped(value))
+    def starting_value(self, now: object) -> object:
+        """Likewise, and with the contents that it had then."""
+        if self.original is None:
+            return self.replaced_value(now)
+        if self.kind is not Kind.OBJECT:
+            for member in (self.members or {}).values():
+                member.starting_value(None)
+        return self.original.put_back()
 
 
-class MappingMark(Mark):
-    """A small dict. Each key is followed by itself, so that a constant beside a counter is not put back."""
+class Attributes(dict[Key, Mark]):
+    """The marks within one object. All paths to it share them."""
 
-    slots: dict[Key, Slot]
-
-    def __init__(self, value: object, slots: dict[Key, Slot], width: float) -> None:
-        super().__init__(value)
-        self.slots, self._width = slots, width
-
-    def matches(self, value: Any) -> bool:
-        return self.is_same(value) and (not value or _is_searchable(value, self._width))
-
-    def original(self, now: Any) -> object:
-        result, held = (now, dict(now)) if self.is_same(now) else ({}, {})
-        if not isinstance(result, self.cls):
-            return now
-        items = [(key, slot.initial.original(held.get(key, ABSENT))) for key, slot in self.slots.items()]
-        set_contents(result, [part for item in items if item[1] is not ABSENT for part in item])
-        return result
-
-
-class ItemsMark(Mark):
-    """A list, tuple, set or large dict, which changes as a whole."""
-
-    can_be_referred_to = False
-
-    def __init__(self, value: Any, items: list[Any] | None, slots: dict[Key, Slot] | None) -> None:
-        super().__init__(value)
-        self.items, self.slots, self._length = items, slots, len(value)  # A dict's keys and values come in turn.
-        self._sample = _sample_of_items(value) if items is None and slots is None else None
-
-    def matches(self, value: Any) -> bool:
-        if (type(value), isinstance(value, Sized) and len(value)) != (self.cls, self._length):
-            return False
-        if self.slots is not None:
-            return all(slot.initial.matches(item) for slot, item in zip(self.slots.values(), value, strict=True))
-        if self.items is None:
-            return _sample_of_items(value) == self._sample
-        return all(map(operator.is_, items_of(value), self.items))
-
-    def original(self, now: Any) -> object:
-        items = self.items
-        if items is None and self.slots:
-            items = [slot.initial.original(ABSENT) for slot in self.slots.values()]
-        if items is None or any(item is ABSENT for item in items) or self.cls not in (list, dict, set, deque, tuple):
-            return now
-        result: Any = now if self.is_same(now) and self.cls is not tuple else {} if self.cls is dict else []
-        set_contents(result, items)
-        return result if type(result) is self.cls else self.cls(result)
+    target: Callable[[], Any]
 
 
 class Baseline:
-    """The marks of one process's objects, each made when the object is first met.
+    """The marks of one process's objects, each made when the object is first met."""
 
-    `weights` gives the tensors that the state_dict holds.
-    """
-
-    def __init__(
-        self, bounds: Bounds, ignored: frozenset[str], weights: Callable[[], Collection[torch.Tensor]] = tuple
-    ) -> None:
-        self.bounds, self.ignored, self._weights = bounds, ignored, weights
-        self.met: list[object] | None = None  # If a list, it gets every value that the search meets.
+    def __init__(self, scope: Scope) -> None:
+        self.scope = scope
+        self.after_start = False
+        self.is_in_first_step = True  # Of this process.
+        self.is_resumed = False
+        self.starting_texts: list[object] = []  # Only during a resume.
+        self._with_originals: list[Mark] | None = None
         self._roots: dict[str, Mark] = {}
-        self._objects = weakref.WeakValueDictionary[int, ObjectMark]()
-        self._addresses: set[int] | None = None
+        self._objects = weakref.WeakValueDictionary[int, Attributes]()
+
+    def begin_resume(self) -> None:
+        """A resume rewinds, so from here to its end each new mark also holds its value."""
+        self.is_resumed = True
+        self._with_originals = []
+
+    def end_resume(self) -> None:
+        for mark in self._with_originals or ():
+            mark.original = None
+        self._with_originals = None
+        self.starting_texts = []
 
     def root(self, name: str, thing: object) -> Mark:
         """An object that becomes a root, as a loader does, has its own attributes marked anew."""
-        if (mark := self._roots.get(name)) is None or not mark.matches(thing):
-            mark = self._roots[name] = self.mark(
-                thing, again=not any(each.matches(thing) for each in self._roots.values())
-            )
-        return mark
+        if name not in self._roots or not self._roots[name].matches(thing):
+            is_new = not any(each.matches(thing) for each in self._roots.values())
+            self._roots[name] = self.mark(thing, again=is_new)
+        return self._roots[name]
 
     def mark(self, value: object, *, again: bool = False) -> Mark:
         """Searches breadth first, so that what lies nearest is found whatever the bounds cut off."""
-        self.forget_weights()
-        self._values_left, self._items_left = self.bounds.values, 2 * self.bounds.items
-        self._bytes_left, self._queue = self.bounds.copied_bytes, deque[tuple[ObjectMark, object, int]]()
-        if again and (known := self.known(value)):
+        bounds = self.scope.bounds
+        self._values_left = bounds.values
+        self._items_left = 2 * bounds.items
+        self._bytes_left = bounds.read_bytes
+        self._queue = deque[tuple[Attributes, object, int]]()
+        known = self.attributes_of(value)
+        if again and known is not None:
             self._queue.append((known, value, 1))
         mark = self._mark(value, 0)
         while self._queue:
-            owner, thing, depth = self._queue.popleft()
-            for name, held in searched_attributes(thing, self.ignored).items():
-                owner.slots[name] = Slot(self._mark(held, depth - (name == "_modules"), is_wide=name in _WIDE))
+            attributes, thing, depth = self._queue.popleft()
+            elsewhere = self.scope.attributes_saved_elsewhere(thing) or ()
+            for name, held in searched_attributes(thing, self.scope.ignored).items():
+                if name not in elsewhere:
+                    attributes[name] = self._mark(held, depth - (name == "_modules"), is_table=name in TABLES_OF_MODULE)
         return mark
 
-    def is_weight(self, value: object) -> bool:
-        if not isinstance(value, torch.Tensor):
-            return False
-        if self._addresses is None:
-            self._addresses = set(map(_address, self._weights()))
-        return _address(value) in self._addresses
+    def attributes_of(self, thing: object) -> Attributes | None:
+        found = self._objects.get(id(thing))
+        return found if found is not None and found.target() is thing else None
 
-    def forget_weights(self) -> None:
-        self._addresses = None
+    def is_followed(self, value: object) -> bool:
+        """Whether it has a state of its own, apart from the places that hold it."""
+        scope = self.scope
+        return self.attributes_of(value) is not None or scope.is_weight(value) or scope.is_saved_elsewhere(value)
 
-    def known(self, thing: object) -> ObjectMark | None:
-        mark = self._objects.get(id(thing))
-        return mark if mark and mark.target() is thing else None
-
-    def _mark(self, value: Any, depth: int, *, is_wide: bool = False) -> Mark:
-        kind, bounds = kind_of(value), self.bounds
+    def _mark(self, value: Any, depth: int, *, is_table: bool = False) -> Mark:
         self._values_left -= 1
-        if self.met is not None:
-            self.met.append(value)
-        if kind is Kind.ATOM:
-            return AtomMark(value)
-        if kind is Kind.GENERATOR:
-            return GeneratorMark(value)
-        if self.is_weight(value):
-            return WeightMark(value)
-        if kind is Kind.ARRAY:
-            size = dtensors.local(value).nbytes
-            is_readable = bounds.reads_large_arrays or getattr(value, "is_cpu", True)
-            is_copied = is_readable and size <= min(bounds.array_bytes, self._bytes_left)
-            self._bytes_left -= size * is_copied
-            return ArrayMark(value, is_copied, is_sampled=bounds.reads_large_arrays)
-        if kind is Kind.OBJECT and (known := self.known(value := unwrapped(value))):
-            return known
-        if kind is Kind.OPAQUE or depth > bounds.depth or self._values_left < 0:
-            return Mark(value)
-        if kind is Kind.OBJECT:
-            mark = self._objects[id(value)] = ObjectMark(value)
-            self._queue.append((mark, value, depth + 1))
+        try:
+            kind = kind_of(value)
+            if kind is Kind.ATOM:
+                if self._with_originals is not None and is_text(value):
+                    self.starting_texts.append(value)
+                return mark_of_atom(value)
+            if self.scope.is_weight(value):
+                return _new(Kind.HANDLE, value, _is_tensor if torch.nn.parameter.is_lazy(value) else _shape_of_weight)
+            mark = self._mark_of_kind(value, kind, depth, is_table)
+            if self._with_originals is not None:
+                self._with_originals.append(mark)
+                is_copied = mark.kind is not Kind.OBJECT and mark.summarize not in (_sample, _form)
+                mark.original = Contents(value, mark.kind if is_copied else Kind.HANDLE, self.scope.bounds.array_bytes)
             return mark
-        width = float("inf") if is_wide else bounds.width
-        if kind is Kind.MAPPING and _is_searchable(value, width):
-            return MappingMark(
-                value, {key: Slot(self._mark(held, depth + (not is_wide))) for key, held in dict.items(value)}, width
-            )
-        if kind is Kind.SEQUENCE and len(value) <= width and not isinstance(value, set | frozenset):
-            items = items_of(value)
-            slots: dict[Key, Slot] = {index: Slot(self._mark(item, depth + 1)) for index, item in enumerate(items)}
-            return ItemsMark(value, None if any(map(digest.is_array, items)) else items, slots)  # Arrays are let go.
-        is_held = len(value) <= min(bounds.items, self._items_left)
-        self._items_left -= len(value) * is_held
-        return ItemsMark(value, items_of(value) if is_held else None, None)
+        except Exception:  # Such as a dead proxy, or a list that another thread is changing.
+            return _new(Kind.HANDLE, value, _identity)
+
+    def _mark_of_kind(self, value: Any, kind: Kind, depth: int, is_table: bool) -> Mark:
+        scope = self.scope
+        if kind is Kind.GENERATOR:
+            return _new(kind, value, _identity, target=lambda: value)
+        if kind is Kind.ARRAY:
+            return self._mark_of_array(value)
+        value = unwrapped(value)
+        attributes = self.attributes_of(value)
+        is_beyond = attributes is None and (depth > scope.bounds.depth or self._values_left < 0)
+        if kind is Kind.HANDLE or is_beyond or scope.is_saved_elsewhere(value):
+            return _new(Kind.HANDLE, value, _identity, target=_weakly(value))
+        if kind is not Kind.OBJECT:
+            return self._mark_of_container(value, kind, depth, is_table)
+        if attributes is None:
+            attributes = Attributes()
+            # A bound method lives only in its place.
+            attributes.target = (not isinstance(value, MethodType) and _weakly(value)) or (lambda: value)
+            self._objects[id(value)] = attributes
+            self._queue.append((attributes, value, depth + 1))
+        return _new(kind, value, _identity, target=attributes.target, members=attributes)
+
+    def _mark_of_array(self, value: Any) -> Mark:
+        bounds = self.scope.bounds
+        size = size_in_bytes(value)
+        if is_mapped(value) or not (bounds.reads_large_arrays or getattr(value, "is_cpu", True)):
+            return _new(Kind.ARRAY, value, _form)
+        if size <= min(bounds.array_bytes, self._bytes_left):
+            self._bytes_left -= size
+            return _new(Kind.ARRAY, value, _whole)
+        is_constant = isinstance(value, np.ndarray) and not value.flags.writeable
+        return _new(Kind.ARRAY, value, _sample if bounds.reads_large_arrays and not is_constant else _form)
+
+    def _mark_of_container(self, value: Any, kind: Kind, depth: int, is_table: bool) -> Mark:
+        bounds = self.scope.bounds
+        length = len(value)
+        if is_table or is_searchable(value, bounds.width):
+            within = {key: self._mark(held, depth + (not is_table)) for key, held in members(value, kind)}
+            return _new(kind, value, _identity if kind is Kind.MAPPING else _length, length=length, members=within)
+        if length > min(bounds.items, self._items_left):
+            return _new(kind, value, _sampled_addresses, length=length)
+        self._items_left -= length
+        if length * _bytes_per_item(value, kind) > bounds.array_bytes:
+            return _new(kind, value, _addresses_and_probes, length=length)
+        return _new(kind, value, _addresses, length=length, anchors=contents_of(value))
 
 
-_WIDE = ("_modules", "_parameters", "_buffers")
+def mark_of_atom(value: object) -> Mark:
+    return Mark(Kind.ATOM, type(value), id(value), _with_class, (type(value), value))
 
 
-def items_of(container: object) -> list[Any]:
+def is_searchable(container: Any, width: int) -> bool:
+    """Then each key is followed by itself, so that a constant beside a counter is not put back."""
+    if len(container) > width or isinstance(container, set | frozenset):
+        return False
+    return not isinstance(container, dict) or all(type(key) in (str, int) for key in list(dict.keys(container)))
+
+
+def starting_indices(mark: Mark, items: list[Any]) -> dict[int, int]:
+    """For the items that the marked list held already: their indices then, by their ids."""
+    if mark.kind is not Kind.SEQUENCE:
+        return {}
+    if mark.members is not None:
+        known = {member.address: (index, member) for index, member in enumerate(mark.members.values())}
+        found = ((item, *known[id(item)]) for item in items if id(item) in known)
+        return {id(item): index for item, index, member in found if _is_untouched(member, item)}
+    if mark.anchors is not None:
+        return {id(item): index for index, item in enumerate(mark.anchors)}
+    if mark.summarize is not _addresses_and_probes:
+        return {}
+    # New items may lie at the addresses of freed ones. So all addresses must be known, and some items the same.
+    _, addresses, probes = mark.summary
+    indices = {address: index for index, address in enumerate(addresses)}
+    present = {id(item): item for item in items}
+    checks = [_probe(present[address]) == probe for address, probe in probes if address in present]
+    return indices if present.keys() <= indices.keys() and checks and all(checks) else {}
+
+
+def _is_untouched(mark: Mark, value: Any) -> bool:
+    if not mark.matches(value):
+        return False
+    if mark.members is None or mark.kind is Kind.OBJECT:
+        return True
+    within = dict(members(value, mark.kind))
+    return list(within) == list(mark.members) and all(map(_is_untouched, mark.members.values(), within.values()))
+
+
+def _new(kind: Kind, value: object, summarize: Callable[[Any], object], **fields: Any) -> Mark:
+    return Mark(kind, type(value), id(value), summarize, summarize(value), **fields)
+
+
+def _weakly(value: object) -> Callable[[], Any] | None:
+    cls = type(value)
+    return weakref.ref(value) if cls.__weakrefoffset__ and not issubclass(cls, torch.Tensor) else None
+
+
+def _bytes_per_item(container: Any, kind: Kind) -> float:
+    probes = [held for _, held in members(container, kind, _PROBES)]
+    size = 0
+    for probe in probes:
+        within = walk(probe, lambda path, held, kind: members(held, kind, _PROBES))
+        for _, held, kind_within in itertools.islice(within, _VALUES_IN_PROBE):
+            size += size_in_bytes(held) if kind_within is Kind.ARRAY else len(held) if type(held) is bytes else 0
+    return size / max(len(probes), 1)
+
+
+# The ways to summarize a value.
+
+
+def _with_class(value: object) -> object:
+    return type(value), value
+
+
+def _identity(value: object) -> object:
+    return type(value), id(value)
+
+
+def _is_tensor(value: object) -> object:
+    return isinstance(value, torch.Tensor)
+
+
+def _shape_of_weight(tensor: torch.Tensor) -> object:
+    """Its contents are in the state_dict. Under ZeRO stage 3, a parameter is empty except while it is used."""
+    return isinstance(tensor, torch.Tensor) and tuple(getattr(tensor, "ds_shape", tensor.shape))
+
+
+def _form(value: Any) -> object:
+    return id(value), [(part.dtype, tuple(part.shape)) for part in dense_parts(value)]
+
+
+def _whole(value: Any) -> object:
+    return [(part.dtype, tuple(part.shape), xxhash.xxh3_64_intdigest(array_bytes(part))) for part in dense_parts(value)]
+
+
+def _sample(value: Any) -> object:
+    return [(part.dtype, tuple(part.shape), array_bytes(sample(part))) for part in dense_parts(value)]
+
+
+def _length(container: Any) -> object:
+    return type(container), len(container)
+
+
+def _addresses(container: Any) -> tuple[type, "array.array[int]"]:
     items: Any = contents_of(container)
-    return items  # type: ignore[no-any-return]
+    return type(container), array.array("Q", map(id, items))
 
 
-def _gone() -> None:
-    return None
+def _addresses_and_probes(container: Any) -> object:
+    probes = members(container, kind_of(container), _PROBES)
+    return *_addresses(container), [(id(held), _probe(held)) for _, held in probes]
 
 
-def _is_searchable(mapping: dict[Any, Any], width: float) -> bool:
-    return len(mapping) <= width and all(type(key) in (str, int) for key in dict.keys(mapping))
+def _sampled_addresses(container: Any) -> object:
+    return _length(container), [id(held) for _, held in members(container, kind_of(container), SAMPLES)]
 
 
-def _sample_of_items(container: object) -> list[int]:
-    return list(map(id, digest.sample_items(container)))
-
-
-def _shape(tensor: torch.Tensor) -> tuple[int, ...] | None:
-    """Under ZeRO stage 3, a parameter is empty except while it is used."""
-    return None if torch.nn.parameter.is_lazy(tensor) else tuple(getattr(tensor, "ds_shape", tensor.shape))
-
-
-def _address(tensor: torch.Tensor) -> int:
-    """The same for a parameter and its `.data`."""
-    return (digest.is_array(tensor) and dtensors.local(tensor).data_ptr()) or id(tensor)
+def _probe(item: object) -> int:
+    return digest(item, sampled=True, most=_VALUES_IN_PROBE)

@@ -8,8 +8,8 @@ from typing import Any, TypedDict, cast
 
 import xxhash
 
-from lightning_preempt._io.flatten import is_plain_data
-from lightning_preempt._state.generators import GeneratorStates
+from lightning_preempt._values.generators import GeneratorStates
+from lightning_preempt._values.types import is_plain_data
 
 
 class SamplerPosition(TypedDict):

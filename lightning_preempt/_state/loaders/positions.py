@@ -11,14 +11,17 @@ from torch.utils.data import DataLoader
 
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._patches import NotPickled, Patches
-from lightning_preempt._state.attributes.kinds import Key, spelled
-from lightning_preempt._state.attributes.state import ObjectState, Search
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.rules import ITERATOR, TOO_LARGE
+from lightning_preempt._state.attributes.scope import Key, spelled
+from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.description import length
-from lightning_preempt._state.generators import GeneratorStates
 from lightning_preempt._state.loaders import resharded_epoch
 from lightning_preempt._state.loaders.indices import SamplerPosition
 from lightning_preempt._state.loaders.tracker import LoaderTracker, SavedWorkers, WorkerStates, describe_workers
 from lightning_preempt._state.part import Caveat
+from lightning_preempt._state.repeat import Input, repeatable
+from lightning_preempt._values.generators import GeneratorStates
 
 LoaderShape = dict[str, str | int | None]  # By the words that a warning uses for each.
 
@@ -75,13 +78,13 @@ class LoaderPosition(NotPickled):
 
     method: ClassVar[str]
 
-    def __init__(self, loader: Any, name: str, search: Search, patches: Patches) -> None:
+    def __init__(self, loader: Any, name: str, baseline: Baseline, patches: Patches) -> None:
         self.loader = loader
-        self.tracker = LoaderTracker(loader, name, search, patches) if isinstance(loader, DataLoader) else None
+        self.tracker = LoaderTracker(loader, name, baseline, patches) if isinstance(loader, DataLoader) else None
         self.paused = False  # Until the position is restored, so that nothing is loaded in vain.
         self.caveats: list[Caveat] = []
         self.lost: list[str] = []  # Attributes that the way back had to do without.
-        self.state, self._search = ObjectState(search, {name: loader}, {"loader": loader}), search
+        self.state, self._baseline = ObjectState(baseline, {name: loader}, {"loader": loader}), baseline
         self._iterator: Iterator[object] | None = None
         self._resume_at: SavedPosition | None = None
         self._count = 0
@@ -160,16 +163,24 @@ class LoaderPosition(NotPickled):
 
     def _begin(self) -> None:
         reused = bool(self.tracker and self.tracker.has_persistent_workers)
-        self._count, self._start = 0, {"generators": self.state.capture(), "reused_workers": reused}
-        self._iterator = iter(self.loader)
+        self._count = 0
+        self._start = {"reused_workers": reused}
+        with self._start_of_pass():
+            self._iterator = iter(self.loader)
         if self.tracker and reused:
             self.tracker.delivered = dict(self.tracker.received)
         self._workers_at_start = dict(self.tracker.received) if self.tracker and reused else {}
 
+    def _start_of_pass(self) -> AbstractContextManager[None]:
+        def rewind(state: GeneratorStates) -> None:
+            self.lost += self.state.rewind(state).lost
+
+        return repeatable(self._start, generators=Input.one_way(self.state.capture, rewind))
+
     def _first(self, iterator: Iterator[object]) -> object:
         # Without workers, a sampler draws its seed here and not in `iter`. The first pass of a fit begins before the
         # start hooks, whose changes it sees from here on.
-        is_early = self._search.after_start and not self._start["generators"].get("attributes", {}).get("after_start")
+        is_early = self._baseline.after_start and not self._start["generators"].get("attributes", {}).get("after_start")
         self._start["generators_at_first"] = self.state.capture() if is_early else self.state.capture_generators()
         return self._next(iterator)
 
@@ -182,8 +193,8 @@ class LoaderPosition(NotPickled):
             self.loader.next_iter_state = None  # A datamodule may have given a StatefulDataLoader its own state.
         if self.tracker and self._start["reused_workers"]:
             self.tracker.restore_idle(position["tap"])
-        self.lost += self.state.rewind(self._start["generators"]).lost
-        with self.tracker.restoring(position["tap"], paused=paused) if self.tracker else nullcontext():
+        workers = self.tracker.restoring(position["tap"], paused=paused) if self.tracker else nullcontext()
+        with self._start_of_pass(), workers:
             iterator: Iterator[object] = iter(self.loader)
         self._iterator, self._workers_at_start = iterator, dict(self.tracker.received) if self.tracker else {}
         has_drawn_already = paused and position["workers"]  # In `iter`, to give the workers their first work.
@@ -268,5 +279,5 @@ class IndexedPosition(LoaderPosition):
             self.lost += [
                 f"{spelled(each['path'])} {each['reason']}"
                 for each in lost
-                if not self._search.is_excluded(each["path"])
+                if each["reason"] in (TOO_LARGE, ITERATOR) and not self._baseline.scope.is_excluded(each["path"])
             ]

@@ -13,8 +13,9 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import BatchSampler, DataLoader, DistributedSampler, RandomSampler, SequentialSampler
 
-from lightning_preempt._state import generators
-from lightning_preempt._state.generators import GeneratorStates
+from lightning_preempt._state import format_1
+from lightning_preempt._values import generators
+from lightning_preempt._values.generators import GeneratorStates
 
 
 class SampleOrder(TypedDict, total=False):
@@ -102,7 +103,7 @@ def _order(size: int, order: SampleOrder) -> NDArray[np.int64]:
     elif order["kind"] == "random":
         sampler = RandomSampler(samples, generator=torch.Generator() if order["own_generator"] else None)
         generators.restore_globals(order["generators"])
-        generators.restore_by_path({"loader": SimpleNamespace(sampler=sampler)}, order["generators"])
+        format_1.restore_generators({"loader": SimpleNamespace(sampler=sampler)}, order["generators"])
     else:
         sampler = samples
     return np.fromiter(sampler, np.int64, size)

@@ -13,12 +13,10 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_preempt._log import log
 from lightning_preempt._patches import Patches
-from lightning_preempt._state.attributes.changes import Place
-from lightning_preempt._state.attributes.kinds import Key
-from lightning_preempt._state.attributes.state import Search
-from lightning_preempt._state.attributes.values import TOO_LARGE
-from lightning_preempt._state.digest import digest
-from lightning_preempt._state.generators import GeneratorStates
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.places import Place
+from lightning_preempt._state.attributes.rules import TOO_LARGE
+from lightning_preempt._state.attributes.scope import Key
 from lightning_preempt._state.loaders.positions import (
     EarlierPasses,
     IdleLoader,
@@ -28,6 +26,8 @@ from lightning_preempt._state.loaders.positions import (
     SavedPosition,
 )
 from lightning_preempt._state.loaders.tracker import WorkerStates
+from lightning_preempt._values.digest import digest
+from lightning_preempt._values.generators import GeneratorStates
 
 _PROGRESS_SECONDS = 10
 
@@ -37,8 +37,8 @@ class ReplayedPosition(LoaderPosition):
 
     method = "replayed"
 
-    def __init__(self, loader: object, name: str, search: Search, patches: Patches) -> None:
-        super().__init__(loader, name, search, patches)
+    def __init__(self, loader: object, name: str, baseline: Baseline, patches: Patches) -> None:
+        super().__init__(loader, name, baseline, patches)
         # One from each worker.
         self._recent = deque[tuple[Callable[[], SavedPosition | None], GeneratorStates, int]](
             maxlen=self._num_workers or 1
@@ -176,7 +176,7 @@ class StatefulPosition(ReplayedPosition):
 
     method = "stateful"
     _may_be_spent = False
-    _leftovers: Sequence[tuple[Place, object]] = ()  # What a load has set that the interrupted job never did.
+    _leftovers: Sequence[tuple[Place, object, object]] = ()  # What a load has set that the interrupted job never did.
     _loaded: SavedPosition | None = None  # Until the first batch after a load, when a lazy loader only starts.
 
     def capture_idle(self) -> SavedPosition:
@@ -189,9 +189,9 @@ class StatefulPosition(ReplayedPosition):
 
     def _begin(self) -> None:
         # A library may clear its "resuming" flag only as the pass ends, and Lightning stops short of that.
-        for place, value in self._leftovers if self._loaded is None else ():
+        for place, value, starting_value in self._leftovers if self._loaded is None else ():
             if place.get() is value:
-                place.set(place.slot.initial.original(value))
+                place.set(starting_value)
         self._loaded, self._leftovers = None, ()
         super()._begin()
         self._start["first"] = self._here()()
@@ -204,7 +204,7 @@ class StatefulPosition(ReplayedPosition):
         return lambda: {**capture(), "start": {}, "changed": self._changed()}
 
     def _changed(self) -> list[list[Key]]:
-        left_over = {place.key for place, value in self._leftovers if place.get() is value}
+        left_over = {place.key for place, value, _ in self._leftovers if place.get() is value}
         return [list(place.path) for place in self.state.changes() if place.key not in left_over]
 
     def _workers_to_save(self) -> WorkerStates:
@@ -242,7 +242,9 @@ class StatefulPosition(ReplayedPosition):
         known = {*(place.path for place in self.state.changes()), *map(tuple, position.get("changed", ()))}
         self.loader.load_state_dict(copy.deepcopy(position["state"]))
         changes = self.state.changes() if "changed" in position else ()
-        self._leftovers, self._may_be_spent = [(each, each.get()) for each in changes if each.path not in known], True
+        new = [(each, each.get()) for each in changes if each.path not in known]
+        self._leftovers = [(each, value, each.mark.replaced_value(value)) for each, value in new]
+        self._may_be_spent = True
         self.state.restore_generators(self._start["generators"])
         self._loaded, self._has_ended = position, position["has_ended"]
         with self._restoring(position, is_late=False):
@@ -273,16 +275,16 @@ class StatefulPosition(ReplayedPosition):
         return next(self._iterator)
 
 
-def position_for(loader: object, name: str, search: Search, patches: Patches) -> LoaderPosition:
+def position_for(loader: object, name: str, baseline: Baseline, patches: Patches) -> LoaderPosition:
     torchdata = sys.modules.get("torchdata.stateful_dataloader")
     known = (DataLoader.__iter__, torchdata and torchdata.StatefulDataLoader.__iter__)
     keeps_position = _is_stateful(loader)
     if isinstance(loader, DataLoader) and type(loader).__iter__ in known:
         # For a map-style dataset we do better than StatefulDataLoader, whose state lacks the workers' generators.
         if not isinstance(loader.dataset, IterableDataset):
-            return IndexedPosition(loader, name, search, patches)
+            return IndexedPosition(loader, name, baseline, patches)
         keeps_position &= _is_stateful(loader.dataset) or type(loader).__iter__ is DataLoader.__iter__
-    return (StatefulPosition if keeps_position else ReplayedPosition)(loader, name, search, patches)
+    return (StatefulPosition if keeps_position else ReplayedPosition)(loader, name, baseline, patches)
 
 
 def _is_stateful(thing: object) -> bool:

@@ -10,11 +10,12 @@ from typing import Any, TypedDict
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_preempt._patches import Patches
-from lightning_preempt._state.attributes.state import ObjectState, Search
-from lightning_preempt._state.generators import GeneratorStates
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.loaders.indices import SamplerProxy
 from lightning_preempt._state.loaders.resharded_epoch import capture_sampler
 from lightning_preempt._state.loaders.workers import WorkerBatch, WorkerHooks, keep_stoppable, starting_workers
+from lightning_preempt._values.generators import GeneratorStates
 
 WorkerStates = dict[int, bytes]  # Each worker's state, still pickled, as it arrives with every batch.
 
@@ -35,11 +36,11 @@ class LoaderTracker:
     """
 
     def __init__(
-        self, loader: DataLoader[object], name: str, search: Search, patches: Patches, *, always: bool = False
+        self, loader: DataLoader[object], name: str, baseline: Baseline, patches: Patches, *, always: bool = False
     ) -> None:
         self.loader: Any = loader
-        self._name, self._search, self._always = name, search, always
-        self._state = ObjectState(search, {name: loader}, {"loader": loader})
+        self._name, self._baseline, self._always = name, baseline, always
+        self._state = ObjectState(baseline, {name: loader}, {"loader": loader})
         self._own_state = self._is_late = False
         self.indices: SamplerProxy | None = None
         self.at_creation: GeneratorStates = {}  # What seeded the workers, and what they were forked with.
@@ -138,7 +139,7 @@ class LoaderTracker:
             stand_ins["batch_sampler" if loader._auto_collation else "sampler"] = self.indices
         with Patches() as patches:
             if loader.num_workers:
-                hooks = WorkerHooks(loader, self._name, self._search, self.received, self._own_state)
+                hooks = WorkerHooks(loader, self._name, self._baseline, self.received, self._own_state)
                 stand_ins.update(collate_fn=hooks.collate, worker_init_fn=hooks.start)
                 patches.enter_context(starting_workers())
             for name, stand_in in stand_ins.items():

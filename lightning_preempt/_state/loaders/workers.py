@@ -16,9 +16,10 @@ from torch.utils.data.dataloader import _MultiProcessingDataLoaderIter
 
 from lightning_preempt._patches import Patches
 from lightning_preempt._platforms import signals
-from lightning_preempt._state.attributes.kinds import WORKER_BOUNDS
-from lightning_preempt._state.attributes.state import ObjectState, Search
-from lightning_preempt._state.generators import GeneratorStates
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.scope import WORKER_BOUNDS, Scope
+from lightning_preempt._state.attributes.state import ObjectState
+from lightning_preempt._values.generators import GeneratorStates
 
 
 @dataclass
@@ -37,11 +38,11 @@ class WorkerHooks:
     """Stands in for a loader's `worker_init_fn` and `collate_fn`."""
 
     def __init__(
-        self, loader: DataLoader[object], name: str, search: Search, saved: Mapping[int, bytes], own_state: bool
+        self, loader: DataLoader[object], name: str, baseline: Baseline, saved: Mapping[int, bytes], own_state: bool
     ) -> None:
         self._init, self._collate, self._saved = loader.worker_init_fn, loader.collate_fn, saved
         self._name, self._own_state = name, own_state
-        self._exclude, self._ignored = search.exclude, search.baseline.ignored
+        self._scope = Scope(baseline.scope.exclude, baseline.scope.include, WORKER_BOUNDS, baseline.scope.ignored)
         self._signals = _preemption_signals()
 
     def start(self, worker: int) -> None:
@@ -53,12 +54,17 @@ class WorkerHooks:
             self._init(worker)
         found = {"dataset": _worker_info().dataset, "collate_fn": self._collate}
         roots = {f"{self._name}.{name}": thing for name, thing in found.items()}
-        self._state = ObjectState(Search(self._exclude, WORKER_BOUNDS, self._ignored), roots, found)
+        baseline = Baseline(self._scope)
+        baseline.after_start = True
+        if worker in self._saved:
+            baseline.begin_resume()
+        self._state = ObjectState(baseline, roots, found)
         if worker in self._saved:
             self._restore_once_fetcher_exists(pickle.loads(self._saved[worker]))
 
     def collate(self, samples: Any) -> WorkerBatch:
         batch = self._collate(samples)
+        self._state.end_first_step()
         return WorkerBatch(batch, _worker_info().id, pickle.dumps(self._state.capture(is_momentary=True)))
 
     def _restore_once_fetcher_exists(self, state: GeneratorStates) -> None:
@@ -69,6 +75,7 @@ class WorkerHooks:
             once.close()
             fetcher = create_fetcher(*args)
             (self._state.restore_generators if self._own_state else self._state.restore)(state)
+            self._state.baseline.end_resume()
             return fetcher
 
         once.wrap(_DatasetKind, "create_fetcher", create_then_restore)

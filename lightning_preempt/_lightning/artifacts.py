@@ -1,0 +1,151 @@
+"""The local files that a run keeps beside its state: those of ModelCheckpoint, CSVLogger and TensorBoardLogger."""
+
+import csv
+import os
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+from lightning_preempt._artifacts.source import ASIDE_SUFFIX, ArtifactSource, set_aside
+from lightning_preempt._bases import Trainer
+from lightning_preempt._io.keys import StateTree
+from lightning_preempt._lightning.private_api import import_from
+from lightning_preempt._lightning.workarounds import around_writes, callbacks_of_kind
+from lightning_preempt._patches import Patches
+from lightning_preempt._store.urls import scheme_of
+
+if TYPE_CHECKING:
+    from lightning.pytorch.callbacks import ModelCheckpoint
+    from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
+
+
+class ModelCheckpointFiles(ArtifactSource):
+    """What one ModelCheckpoint has written and not yet deleted."""
+
+    def __init__(self, trainer: Trainer, callback: "ModelCheckpoint", patches: Patches) -> None:
+        super().__init__(f"checkpoints:{callback.state_key}", str(callback.dirpath))
+        self._trainer, self._callback = trainer, callback
+        self._written: set[str] = set()  # Not the whole folder, which other runs may share.
+        around_writes(callback, patches, self._writing)
+
+    def files(self) -> Iterator[str]:
+        getattr(self._trainer.strategy.checkpoint_io, "wait", lambda: None)()
+        known = {*self._written, self._callback.best_model_path, self._callback.last_model_path}
+        self._written = {os.path.abspath(path) for path in known if path and os.path.exists(path)}
+        for path in map(Path, self._written):
+            if path.is_relative_to(self.folder):
+                yield from (str(file) for file in (path, *path.rglob("*")) if file.is_file())
+
+    def owns(self, path: str) -> bool:
+        return any(path == written or path.startswith(written + os.sep) for written in tuple(self._written))
+
+    def install(self, fetched: str, path: str) -> None:
+        """The local file is from lost steps, or another run's. Being large, only the first and the latest stay."""
+        first = path + ASIDE_SUFFIX
+        set_aside(path, f"{first}-2" if os.path.lexists(first) else first, os.replace)
+        os.replace(fetched, path)
+
+    def restored(self, paths: Collection[str]) -> None:
+        self._written.update(paths)
+
+    def adapt(self, checkpoint: StateTree) -> None:
+        move_top_k(checkpoint, self._callback)
+
+    @contextmanager
+    def _writing(self, filepath: str) -> Iterator[None]:
+        self._written.add(filepath)
+        self.writes += 1
+        try:
+            yield
+        finally:
+            self.writes += 1
+
+
+class CsvHistory(ArtifactSource):
+    """A CSVLogger's `metrics.csv`."""
+
+    is_rewritten_at_will = True  # Whenever a new column appears.
+
+    def __init__(self, number: int, logger: "CSVLogger") -> None:
+        super().__init__(f"csv:{number}", logger.log_dir)
+        self._logger, self._path = logger, os.path.join(self.folder, "metrics.csv")
+
+    def files(self) -> list[str]:
+        self._logger.save()
+        return [self._path] if os.path.isfile(self._path) else []
+
+    def owns(self, path: str) -> bool:
+        return path == self._path
+
+    def restored(self, paths: Collection[str]) -> None:
+        for path in paths:
+            with open(path, newline="") as file:
+                self._logger.experiment.metrics_keys = next(csv.reader(file), [])
+
+
+class TensorBoardHistory(ArtifactSource):
+    """A TensorBoardLogger's event files."""
+
+    only_grows = True
+
+    def __init__(self, number: int, logger: "TensorBoardLogger") -> None:
+        super().__init__(f"tensorboard:{number}", logger.log_dir)
+        self._logger = logger
+
+    def files(self) -> list[str]:
+        self._logger.experiment.flush()
+        return [str(path) for path in Path(self.folder).rglob("*tfevents*")]
+
+    def owns(self, path: str) -> bool:
+        return "tfevents" in os.path.basename(path) and Path(path).is_relative_to(self.folder)
+
+    def own_files(self) -> list[str]:
+        return [os.path.basename(path) for path in sorted(self.files(), key=os.path.getmtime)[-1:]]
+
+    def hide_lost(self, of_earlier_attempts: Callable[[], Collection[str]], restored: Collection[str]) -> None:
+        """TensorBoard reads every event file in the folder, also one that holds only steps which were lost."""
+        files = self.files()
+        names = of_earlier_attempts() if len(files) > len(restored) + 1 else ()
+        for path in map(Path, files):
+            if path.name in names and str(path) not in restored:
+                with suppress(OSError):
+                    path.rename(path.with_name(path.name.replace("tfevents", "lost-steps")))
+
+
+def move_top_k(checkpoint: StateTree, callback: "ModelCheckpoint") -> None:
+    """Lightning drops the top-k state when the folder has changed, as it does with each new `version_N`."""
+    state = checkpoint.get("callbacks", {}).get(callback.state_key)
+    if not state:
+        return
+    before, now = state["dirpath"], str(callback.dirpath)
+
+    def moved(path: str) -> str:
+        return os.path.join(now, os.path.relpath(path, before)) if path and Path(path).is_relative_to(before) else path
+
+    state.update({key: moved(state[key]) for key in ("best_model_path", "kth_best_model_path", "last_model_path")})
+    state.update(dirpath=now, best_k_models={moved(path): score for path, score in state["best_k_models"].items()})
+
+
+def follow_best_model(trainer: Trainer, path: str, checkpoint: StateTree) -> None:
+    """A restored file still names the folder in which it was first written."""
+    for callback in _local_model_checkpoints(trainer):
+        if Path(path).is_relative_to(str(callback.dirpath)):
+            move_top_k(checkpoint, callback)
+
+
+def _local_model_checkpoints(trainer: Trainer) -> list["ModelCheckpoint"]:
+    found = callbacks_of_kind(trainer, "ModelCheckpoint")
+    return [callback for callback in found if callback.dirpath and not scheme_of(str(callback.dirpath))]
+
+
+def find_sources(trainer: Trainer, patches: Patches) -> dict[str, ArtifactSource]:
+    """Call after `setup`, where ModelCheckpoint settles on its folder."""
+    loggers = import_from(trainer, "loggers")
+    sources: list[ArtifactSource] = [
+        ModelCheckpointFiles(trainer, callback, patches) for callback in _local_model_checkpoints(trainer)
+    ]
+    for kind, source in [(loggers.CSVLogger, CsvHistory), (loggers.TensorBoardLogger, TensorBoardHistory)]:
+        local = [logger for logger in trainer.loggers if isinstance(logger, kind) and not scheme_of(logger.log_dir)]
+        sources += [source(number, logger) for number, logger in enumerate(local)]
+    return {source.key: source for source in sources}

@@ -1,0 +1,272 @@
+"""An attempt that has claimed its job. At each boundary it meets the other ranks, and does what they decide."""
+
+import math
+import time
+from collections.abc import Callable
+from typing import NamedTuple
+
+from lightning_preempt._collector import gc_paused
+from lightning_preempt._errors import PreemptError
+from lightning_preempt._manager.manager import CheckpointManager
+from lightning_preempt._manager.policy import SavePolicy
+from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
+from lightning_preempt._ranks.ranks import LONG_WAIT_SECONDS, Ranks
+from lightning_preempt._session.decision import Action, Agreement, Occasion, decide
+from lightning_preempt._session.places import END, Places
+from lightning_preempt._session.resume_check import ResumeCheck
+from lightning_preempt._session.standby import Standby
+from lightning_preempt._session.state import TrainingState
+from lightning_preempt._session.training import Boundary, BoundaryKind
+from lightning_preempt._store.manifest import Summary
+from lightning_preempt._store.names import CheckpointName
+
+LONG_VALIDATION_SECONDS = 30.0  # One that lasts this long gets a checkpoint, due or not.
+DUE_VALIDATION_SECONDS = 2.0  # And one that lasts this long, where a save is due.
+SLOW_STEP_SECONDS = 1.0
+WINDOW_PATIENCE_SECONDS = 2.0  # A signal waits this long for an accumulation window to end.
+_POLL_SECONDS = 0.05
+_UNKNOWN_SECONDS = 1e9
+
+
+class Stop(NamedTuple):
+    """The last save has ended, and the process is to exit."""
+
+    level: PreemptionLevel
+    message: str
+
+
+class RunningAttempt:
+    """Belongs to the training thread. The supervisor reads `manager` and `standby`, and may record the end."""
+
+    def __init__(
+        self,
+        state: TrainingState,
+        manager: CheckpointManager,
+        policy: SavePolicy,
+        check: ResumeCheck,
+        ranks: Ranks,
+        monitor: PreemptionMonitor,
+        grace_seconds: float | None,
+    ) -> None:
+        self.manager = manager
+        self.policy = policy
+        self.check = check
+        self.standby: Standby | None = None
+        self._state = state
+        self._training = state.training
+        self._ranks = ranks
+        self._monitor = monitor
+        self._patience_seconds = min(WINDOW_PATIENCE_SECONDS, (grace_seconds or math.inf) / 4)
+        self._places = Places()
+        self._saved_place = 0
+        self._unfollowed: list[CheckpointName] = []  # Saves since the last batch.
+        self._seconds_since_chance = math.inf  # To meet before a step.
+        self._validation_began: float | None = None
+        self._validation_seconds = _UNKNOWN_SECONDS
+        self._has_recorded_end = False
+
+    def on_boundary(self, where: Boundary) -> Stop | None:
+        self._arrive(where)
+        occasion = _occasion(where)
+        stop = self._meet_and_act(occasion) if self._is_meeting(occasion, can_save=where.can_save) else None
+        if where.kind is BoundaryKind.VALIDATION:
+            self._validation_began = time.monotonic()
+        elif where.kind is BoundaryKind.BATCH:
+            while self._unfollowed:
+                self.check.follow(self._unfollowed.pop())
+            if stop:
+                self.check.fetch_last_batch()
+        return stop
+
+    def close_window_early(self) -> None:
+        self._ranks.skip_to(self._places.end_of_window)
+
+    def before_update(self) -> None:
+        began = time.monotonic()
+        if self.manager.fence():
+            self.policy.note_fence(time.monotonic() - began)
+
+    def record_end(self, outcome: str) -> None:
+        if not self._has_recorded_end:
+            self._has_recorded_end = True
+            self.manager.record_end(outcome, self._training.step, self.policy.totals())
+
+    def record_preemption(self) -> str:
+        """Returns the message to exit with."""
+        self.record_end("preempted")
+        status = self.manager.status()
+        newest = (
+            f"Step {status.committed.step} is committed." if status.committed else "This attempt has committed nothing."
+        )
+        return f"The last save failed. {newest}" if status.failure else newest
+
+    def close(self) -> None:
+        if self.standby:
+            self.standby.end()
+            self.standby = None
+        self.check.wait()
+
+    def _arrive(self, where: Boundary) -> None:
+        self.policy.note_step(is_uploading=self.manager.is_saving, is_typical=self._validation_began is None)
+        self._seconds_since_chance += self.policy.last_step_seconds
+        self._end_validation()
+        self._places.advance(where)
+        self._saved_place = self._saved_place or self._places.current
+        if where.kind is BoundaryKind.END:
+            self._ranks.skip_to(END)
+            self._ranks.maximum([], LONG_WAIT_SECONDS)  # A rank may be exporting the model.
+        if where.kind is BoundaryKind.END or (self._places.has_stepped and not where.is_accumulating):
+            self._state.end_first_step()
+            self.check.conclude()
+
+    def _end_validation(self) -> None:
+        if self._validation_began is not None:
+            self._validation_seconds = time.monotonic() - self._validation_began
+            self._validation_began = None
+        standby = self.standby
+        if standby:
+            self._ranks.maximum([], LONG_WAIT_SECONDS)  # It stands by while other ranks are still validating.
+            standby.end()
+            self.standby = None
+            if self._ranks.maximum([standby.has_started])[0]:
+                standby.start()
+
+    def _is_meeting(self, occasion: Occasion, *, can_save: bool) -> bool:
+        if occasion is Occasion.END:
+            return True
+        if occasion is Occasion.STEP:
+            # After a slow step the ranks always meet: the wait costs nothing, and one more step could cost the save.
+            has_news = self._seconds_since_chance > SLOW_STEP_SECONDS or self._own_view(occasion).is_news
+        elif occasion is Occasion.WINDOW:
+            has_news = can_save and self._is_overdue()
+        elif can_save:
+            has_news = True
+        else:
+            return False
+        has_met = self._ranks.meet(self._places.current, has_news=has_news)
+        if occasion is Occasion.STEP and (has_met or not has_news):
+            self._seconds_since_chance = 0.0
+        elif has_met:
+            self._seconds_since_chance = math.inf  # It may have been called for a step, so they meet again there.
+        return has_met and can_save
+
+    def _meet_and_act(self, occasion: Occasion) -> Stop | None:
+        began = time.monotonic()
+        has_made_last_save = False
+        while True:
+            waited_ms = int(1000 * (time.monotonic() - began))
+            mine = self._own_view(occasion)._replace(waited_ms=waited_ms, has_made_last_save=has_made_last_save)
+            agreed = Agreement(*self._ranks.maximum(mine))
+            if agreed.must_stop:
+                self._monitor.hear(PreemptionLevel(agreed.level))
+            match decide(agreed):
+                case Action.WAIT:
+                    self.manager.wait(_POLL_SECONDS)
+                    continue
+                case Action.CANCEL:
+                    self.manager.cancel()
+                    continue
+                case Action.SAVE_LAST:
+                    self._save(agreed)()
+                    has_made_last_save = True
+                    continue
+                case Action.SAVE:
+                    self.policy.request.is_open = False  # A request from here on is for a later state.
+                    self._save(agreed, is_routine=not agreed.level)()
+                case Action.STAND_BY:
+                    is_due = agreed.is_time_due or agreed.is_step_due
+                    self.standby = Standby(
+                        self._save(agreed) if agreed.can_save else lambda: None,
+                        f"validation{self._places.current}",
+                        DUE_VALIDATION_SECONDS if is_due else LONG_VALIDATION_SECONDS,
+                    )
+                case Action.STOP:
+                    return Stop(PreemptionLevel(agreed.level), self.record_preemption())
+                case Action.FINISH:
+                    self.manager.wait()  # Raises what no store has caused.
+                    self.record_end("finished")
+                case Action.FAIL:
+                    raise self._failure(agreed)
+            return None
+
+    @gc_paused()
+    def _save(self, agreed: Agreement, *, is_routine: bool = False) -> Callable[[], None]:
+        """Captures and copies the state. Calling the result starts the upload."""
+        began = time.monotonic()
+        place = self._places.current
+        hooks = self._training.hooks()
+        state = self._state.capture(hooks, is_final=agreed.occasion == Occasion.END)
+        summary: Summary = {
+            "step": agreed.step,  # A rank may have skipped an update, and all must give the checkpoint one name.
+            "epoch": self._training.epoch,
+            "finished": agreed.occasion == Occasion.END,
+            "trained_seconds": self.policy.trained_seconds,
+            "attempt": self.policy.totals(saves_to_come=1),
+        }
+        parameters = self._training.model.parameters().values()
+        pending = self.manager.save(state, summary, parameters, defer=is_routine and not hooks.may_disturb_training)
+        stall_seconds = time.monotonic() - began
+        is_before_batch = agreed.occasion in (Occasion.STEP, Occasion.WINDOW)
+
+        def start_upload() -> None:
+            self.set_pace()
+            pending.start()
+            self._saved_place = place
+            self._unfollowed.append(self.manager.name)
+            self._monitor.note_save()
+            self.policy.note_save(agreed.step if is_before_batch else None, stall_seconds)
+
+        return start_upload
+
+    def set_pace(self) -> None:
+        """Of the latest save, by what the platform has announced. Any thread may call this."""
+        pending = self.manager.pending
+        level = self._monitor.level()
+        if pending and level >= PreemptionLevel.REQUEUE:
+            pending.hurry()
+        elif pending and level:
+            pending.speed_up()
+
+    def _own_view(self, occasion: Occasion) -> Agreement:
+        status = self.manager.status()
+        has_failed = status.failure is not None
+        is_first = self._ranks.rank == 0
+        figures = self.policy.note_status(status) if is_first else None
+        if figures:
+            self._training.log_metrics({f"preempt/{name}": value for name, value in figures.items()})
+        step = self._training.step
+        return Agreement(
+            occasion=occasion,
+            step=step,
+            level=self._monitor.level(),
+            is_unsaved=self._places.current != self._saved_place,
+            is_step_due=self.policy.is_step_due(step),
+            is_time_due=is_first and (status.was_dropped or self.policy.is_time_due(has_failed=has_failed)),
+            is_overdue=self._is_overdue(),
+            validation_ms=int(1000 * self._validation_seconds),
+            is_saving=status.is_saving,
+            is_far_from_durable=status.is_saving and (status.is_store_failing or not status.is_half_stored),
+            is_store_failing=status.is_store_failing,
+            has_failed=has_failed,
+            is_fatal=self.manager.fatal_error(status) is not None,
+        )
+
+    def _is_overdue(self) -> bool:
+        waited = self._monitor.seconds_since_signal() + self.policy.last_step_seconds  # After one more batch.
+        return self._monitor.level() >= PreemptionLevel.REQUEUE and waited > self._patience_seconds
+
+    def _failure(self, agreed: Agreement) -> PreemptError:
+        """The same on all ranks."""
+        status = self.manager.status()
+        is_of_last_save = agreed.has_made_last_save
+        mine = status.failure if is_of_last_save else self.manager.fatal_error(status)
+        error = next(filter(None, self._ranks.gather(mine)))
+        if is_of_last_save:
+            return type(error)(f"Training has finished, but its final state was not saved. {error}")
+        return error
+
+
+def _occasion(where: Boundary) -> Occasion:
+    if where.kind is BoundaryKind.BATCH:
+        return Occasion.WINDOW if where.is_accumulating else Occasion.STEP
+    return Occasion.END if where.kind is BoundaryKind.END else Occasion.VALIDATION

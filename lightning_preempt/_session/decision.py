@@ -1,0 +1,101 @@
+"""What the ranks do where they meet. No clock, no store and no collective."""
+
+import enum
+from typing import NamedTuple
+
+from lightning_preempt._platforms.monitor import PreemptionLevel
+
+SHORT_VALIDATION_SECONDS = 1.0  # A preemption can wait for the end of one like this.
+
+
+class Occasion(enum.IntEnum):
+    """Where the ranks meet."""
+
+    STEP = enum.auto()  # Before the first batch of an optimizer step.
+    WINDOW = enum.auto()  # Before a later batch of it.
+    VALIDATION = enum.auto()
+    END = enum.auto()
+
+
+class Agreement(NamedTuple):
+    """Each field is the maximum over all ranks."""
+
+    occasion: int
+    step: int = 0
+    level: int = PreemptionLevel.NONE
+    is_unsaved: int = False  # Training has gone on since the last save began.
+    is_step_due: int = False
+    is_time_due: int = False
+    is_overdue: int = False  # A signal cannot wait for the end of the accumulation window.
+    validation_ms: int = 0  # What the next one is expected to take.
+    is_saving: int = False
+    is_far_from_durable: int = False  # Of the save that is running.
+    is_store_failing: int = False
+    has_failed: int = False  # Of the last save that ended.
+    is_fatal: int = False
+    waited_ms: int = 0  # At this meeting.
+    has_made_last_save: int = False  # Likewise.
+
+    @property
+    def must_stop(self) -> bool:
+        return self.level >= PreemptionLevel.REQUEUE
+
+    @property
+    def is_news(self) -> bool:
+        return bool(self.level or self.is_fatal or self.is_step_due or (self.is_time_due and not self.is_saving))
+
+    @property
+    def can_save(self) -> bool:
+        return not self.is_saving and bool(self.is_unsaved or self.has_failed)
+
+
+class Action(enum.Enum):
+    """After the first three, the ranks agree and decide again."""
+
+    WAIT = enum.auto()  # A moment, for the save that is running.
+    CANCEL = enum.auto()  # That save.
+    SAVE_LAST = enum.auto()
+    SAVE = enum.auto()  # And train on.
+    STAND_BY = enum.auto()  # Copy the state, and upload it if the validation is interrupted or takes long.
+    GO_ON = enum.auto()
+    STOP = enum.auto()
+    FINISH = enum.auto()
+    FAIL = enum.auto()
+
+
+def decide(agreed: Agreement) -> Action:
+    if agreed.has_made_last_save:
+        return Action.WAIT if agreed.is_saving else _leave(agreed)
+    is_uploading = agreed.is_saving and not agreed.is_store_failing  # Training does not wait for a failing store.
+    if agreed.is_fatal:
+        return Action.WAIT if is_uploading else Action.FAIL
+    is_long_validation = agreed.validation_ms > 1000 * SHORT_VALIDATION_SECONDS
+    match agreed.occasion:
+        case Occasion.END:
+            return _save_and_leave(agreed)
+        case Occasion.WINDOW:
+            return _save_and_leave(agreed) if agreed.is_overdue else Action.GO_ON
+        case Occasion.VALIDATION if not is_long_validation:
+            return Action.GO_ON
+        case _ if agreed.must_stop:
+            return _save_and_leave(agreed)
+        case Occasion.VALIDATION:
+            is_patient = agreed.waited_ms < max(1000, agreed.validation_ms / 10)
+            return Action.WAIT if is_uploading and is_patient else Action.STAND_BY
+    if agreed.is_step_due and is_uploading:
+        return Action.WAIT
+    return Action.SAVE if agreed.is_news and agreed.can_save else Action.GO_ON
+
+
+def _save_and_leave(agreed: Agreement) -> Action:
+    """An upload in flight is left to finish if it is nearly there, and otherwise gives way to the newer state."""
+    if not agreed.is_saving:
+        return Action.SAVE_LAST if agreed.can_save else _leave(agreed)
+    is_pressed = agreed.must_stop or agreed.is_store_failing
+    return Action.CANCEL if is_pressed and agreed.is_unsaved and agreed.is_far_from_durable else Action.WAIT
+
+
+def _leave(agreed: Agreement) -> Action:
+    if agreed.must_stop:
+        return Action.STOP
+    return Action.FAIL if agreed.has_failed else Action.FINISH

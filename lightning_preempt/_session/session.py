@@ -1,0 +1,219 @@
+"""One protected training, from the job's ID to its last save. A driver calls the methods in their order."""
+
+import time
+from contextlib import AbstractContextManager, ExitStack
+from dataclasses import replace
+from typing import Literal
+
+from lightning_preempt._artifacts.restorer import ArtifactRestorer
+from lightning_preempt._errors import PreemptError, SupersededError
+from lightning_preempt._io.keys import KEY
+from lightning_preempt._io.reader import Checkpoint, LoadTarget
+from lightning_preempt._io.sharded import ShardedIO
+from lightning_preempt._log import log
+from lightning_preempt._manager.manager import CheckpointManager
+from lightning_preempt._manager.policy import SavePolicy, SaveRequest
+from lightning_preempt._platforms import notices
+from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
+from lightning_preempt._platforms.schedulers import shortest_notice
+from lightning_preempt._ranks.ranks import Ranks
+from lightning_preempt._session import messages
+from lightning_preempt._session.attempt import RunningAttempt
+from lightning_preempt._session.identity import TrainingIdentity, run_conditions
+from lightning_preempt._session.migration import migrate
+from lightning_preempt._session.resume_check import ResumeCheck
+from lightning_preempt._session.sequence import PlaceInSequence
+from lightning_preempt._session.state import Report, TrainingState
+from lightning_preempt._session.supervisor import Supervisor
+from lightning_preempt._session.training import Boundary, BoundaryKind, Launcher, Training
+from lightning_preempt._session.warm_start import load_if_ours
+from lightning_preempt._settings import Settings
+from lightning_preempt._store.job import AttemptStart
+from lightning_preempt._store.manifest import Summary
+from lightning_preempt._values.objects import ScriptClasses
+
+UPLOAD_GRACE_SECONDS = 10.0  # After Ctrl+C or an exception.
+_OUTCOMES = {KeyboardInterrupt: "interrupted", SupersededError: "superseded"}
+
+
+class Session:
+    """Takes over `ranks`, and gives up all that it holds in `close`. Every rank makes the same calls.
+
+    The driver has `monitor` listen for signals before it calls `open`.
+    """
+
+    # From `auto_resume` on.
+    _identity: TrainingIdentity
+    _sequence: PlaceInSequence
+    _artifacts: ArtifactRestorer
+    _state: TrainingState
+
+    def __init__(self, settings: Settings, training: Training, io: ShardedIO, ranks: Ranks, launcher: Launcher) -> None:
+        self.settings = settings
+        self.attempt: RunningAttempt | None = None  # Once the job is claimed.
+        self._training = training
+        self._io = io
+        self._ranks = ranks
+        self._launcher = launcher
+        self._began = time.monotonic()
+        self._conditions = run_conditions()
+        self._save_request = SaveRequest()
+        self._manager: CheckpointManager | None = None
+        self._summary: Summary = {}  # Of the checkpoint that is resumed.
+        self._classes: ScriptClasses | None = None  # During the resume.
+        self._cloud = notices.choose_cloud(settings.notices)
+        self.monitor = PreemptionMonitor(self._cloud if launcher.is_first_on_machine else None)
+        self.supervisor = Supervisor(settings, ranks, self.monitor, launcher)
+        self._cleanup = ExitStack()
+        self._cleanup.callback(ranks.leave)
+        self._cleanup.callback(self.monitor.signals.close)
+        self._cleanup.callback(self.supervisor.close)
+
+    @property
+    def manager(self) -> CheckpointManager:
+        assert self._manager is not None
+        return self._manager
+
+    def open(self) -> None:
+        """Checks that the job's store works. Rank 0 decides the ID: a launcher may not hand it to the others."""
+        self.settings = replace(self.settings, job_id=self._ranks.on_first(lambda: self.settings.job_id))
+        self._io.connect(self._ranks)
+        self._manager = CheckpointManager(self.settings, self._io, self._ranks)
+
+    def auto_resume(self, warm_start: object = None) -> Checkpoint | None:
+        """Finds, verifies and returns this training's newest valid checkpoint, and brings back the run's local files.
+
+        Without one, it returns `warm_start` if that is the URL of one of ours. The driver then loads the result.
+        """
+        training, manager, settings, ranks = self._training, self.manager, self.settings, self._ranks
+        outline = training.outline()
+        self._identity = TrainingIdentity(training, outline, settings, self._conditions, ranks.size)
+        self._sequence = PlaceInSequence(training, outline, settings, ranks, self._identity.record, self._launcher)
+        self._classes = training.classes()
+        target = LoadTarget(training.templates(), self._classes)
+        checkpoint = manager.load_latest(self._sequence.number, target, self._sequence.goes_on_from)
+        if checkpoint and manager.search.name:
+            self._identity.check_is_job(checkpoint)
+            migrate(checkpoint.state)
+            self._identity.check_model(checkpoint)
+            self._sequence.note_checkpoint(manager.search.name)
+            self._summary = checkpoint.manifest.summary
+
+        sources = training.artifact_sources() if settings.sync_artifacts else {}
+        self._artifacts = ArtifactRestorer(sources, settings, manager.job)
+        self._artifacts.restore(checkpoint, ranks)
+        if ranks.rank == 0:
+            messages.report_start(settings, manager, checkpoint, warm_start, self._identity.record["is_seeded"])
+
+        is_warm_start = checkpoint is None
+        checkpoint = checkpoint or load_if_ours(warm_start, settings, self._io, ranks, target)
+        is_resuming = bool(checkpoint and KEY in checkpoint.state)
+        self._state = TrainingState(training, ranks, self._identity.record, is_resuming=is_resuming)
+        if checkpoint:
+            if is_resuming:
+                migrate(checkpoint.state)
+            training.accept(checkpoint.state, is_warm_start=is_warm_start)
+            if is_resuming:
+                self._state.expect(checkpoint.state)
+        return checkpoint
+
+    def after_load(self) -> None:
+        """The script's load hooks have run."""
+        self._state.after_load()
+
+    def after_set_up(self) -> None:
+        """The model is on its device, and the optimizers are made."""
+        self._state.after_set_up()
+
+    def repeatable(self, name: Literal["training", "epoch"]) -> AbstractContextManager[None]:
+        """Around what the script does at the start of training or of an epoch, which a resume runs again."""
+        return self._state.starting_training() if name == "training" else self._state.starting_epoch()
+
+    def begin(self, *, trains_on: bool = True) -> None:
+        """After the start hooks: puts the state back, goes to the position in the data, and claims the job."""
+        report = self._state.restore(trains_on=trains_on)
+        identity = self._identity
+        identity.note_optimizers()
+        is_last = not any(name.fit > self._sequence.number for name in self.manager.search.history.candidates())
+        if is_last and not trains_on:
+            changes = self._ranks.on_first(lambda: identity.changed_hyperparameters() + identity.other_changes())
+            if changes:
+                raise identity.refusal(changes)
+        elif self._ranks.rank == 0:
+            messages.report_changes(identity)
+        if report:
+            messages.report_resume(self._training, self._ranks, report, identity, self._classes, trains_on=trains_on)
+        self._classes = None
+        if trains_on:  # Only now, so that a launch which fails to restore cannot stop a healthy one.
+            self._claim(report)
+
+    def boundary(self, where: Boundary) -> None:
+        """Saves if that is due. After a preemption, it raises `SystemExit`."""
+        stop = self.attempt.on_boundary(where) if self.attempt else None
+        if stop:
+            self.supervisor.stop(*stop)
+        if where.kind is BoundaryKind.END:
+            self._sequence.note_finished()
+
+    def close_window_early(self) -> None:
+        """This batch ends its accumulation window, and another rank's may go on."""
+        if self.attempt:
+            self.attempt.close_window_early()
+
+    def before_update(self) -> None:
+        """An optimizer is about to change what the last save may still be copying."""
+        if self.attempt:
+            self.attempt.before_update()
+
+    def stop_if_preempted(self) -> None:
+        """Between two batches of a validation."""
+        self.supervisor.stop_if_nothing_is_unsaved()
+
+    def note_cut_short(self) -> None:
+        """After the batch at which a limit ends the training within an epoch."""
+        self._state.note_cut_short()
+
+    def request_save(self) -> None:
+        self._save_request.is_open = True
+
+    def close(self, error: BaseException | None) -> None:
+        self._cleanup.close()
+        if self._manager and isinstance(error, PreemptError | KeyboardInterrupt | None):
+            self._manager.withdraw()
+        if self.attempt and error:
+            self._sequence.note_failure(error)
+            # The type alone, since a message may hold a secret.
+            self.attempt.record_end(_OUTCOMES.get(type(error), f"failed with {type(error).__name__}"))
+        if isinstance(error, SystemExit | KeyboardInterrupt):
+            return
+        # Either the signal came after the last boundary, or it took away a rank or a process that this one needed.
+        if self.supervisor.is_stopping or self.monitor.level() is PreemptionLevel.STOP:
+            if error and not self.supervisor.is_stopping:
+                log.warning(f"Training failed after the signal, with {error!r}.")
+            raise SystemExit(self.settings.exit_code) from None
+
+    def _claim(self, report: Report | None) -> None:
+        training, manager, settings, ranks = self._training, self.manager, self.settings, self._ranks
+        self.monitor.signals.reclaim()
+        record: AttemptStart = {
+            "step": training.step,
+            "name": settings.name,
+            "from_summary": self._summary,
+            "restoring_seconds": time.monotonic() - self._began,
+            "event_files": self._artifacts.own_files,
+            "trackers": training.tracker_runs(),
+        }
+        manager.claim(record, self._artifacts.uploader() if ranks.rank == 0 else None)
+        self._cleanup.callback(manager.close, UPLOAD_GRACE_SECONDS)
+        self._sequence.note_start()
+        grace_seconds = settings.grace_seconds
+        notice = (grace_seconds, "grace_period") if grace_seconds else shortest_notice(self._cloud)
+        trained_seconds = self._summary.get("trained_seconds", 0.0)
+        policy = SavePolicy(settings, training.step, trained_seconds, notice, self._save_request)
+        check = ResumeCheck(training.recorder, training.choices(), manager.job, manager.attempt, ranks)
+        self.attempt = RunningAttempt(self._state, manager, policy, check, ranks, self.monitor, grace_seconds)
+        self.supervisor.attempt = self.attempt
+        self._cleanup.callback(self.attempt.close)
+        if report and manager.search.name:
+            edits = self._identity.edited_hyperparameters() + training.edits()
+            check.expect(manager.search.name, edits, is_resized=report.is_resized)

@@ -1,0 +1,181 @@
+"""What a driver tells a session about its training. The session knows no Trainer and no loop."""
+
+import abc
+import enum
+from collections.abc import Callable, Mapping
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+from lightning_preempt._artifacts.source import ArtifactSource
+from lightning_preempt._checks.fingerprint import Fingerprint
+from lightning_preempt._io.keys import StateTree
+from lightning_preempt._io.reader import Templates
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.places import Place
+from lightning_preempt._state.attributes.state import ObjectState
+from lightning_preempt._state.description import Description
+from lightning_preempt._state.part import Caveat, StatePart
+from lightning_preempt._state.weights import Model
+from lightning_preempt._values.objects import ScriptClasses
+
+Listener = Callable[[Fingerprint], None]
+
+
+class BoundaryKind(str, enum.Enum):
+    """The points at which a training can be saved."""
+
+    BATCH = "batch"  # Just before a batch is fetched.
+    VALIDATION = "validation"  # After a batch, just before the validation that it makes due.
+    END = "end"
+
+
+class Boundary(NamedTuple):
+    """One such point, on this rank."""
+
+    kind: BoundaryKind
+    batch: int  # Any number that changes with each batch that is trained on.
+    is_accumulating: bool = False  # Gradients wait for their optimizer step.
+    can_save: bool = True
+
+
+class Outline(NamedTuple):
+    """What is known of a training before anything is loaded."""
+
+    hyperparameters: dict[str, str]
+    settings: list[tuple[str, str]]  # The numbers and texts that its optimizers and its data will be made from.
+    data: Description  # Of what is made already.
+    limits: list[float]
+    is_strict: bool = True  # Whether a checkpoint must have just this model's parameters.
+
+
+class Hooks(NamedTuple):
+    """What the script's own code may do during a save or a load."""
+
+    may_disturb_training: bool = False
+    may_edit_saved_weights: bool = False
+    may_edit_loaded_weights: bool = False
+
+
+class OptimizersPart(StatePart[Any], Protocol):
+    """An arrangement says which optimizers there are and which parameters they hold, without their states."""
+
+    description: dict[str, str]  # As the script configured them.
+
+    def arrangement(self) -> Any: ...
+
+    def arrange(self, arrangement: Any) -> None: ...
+
+
+class DataPart(StatePart[Any], Protocol):
+    """The position in the data. A restore disturbs the generators, and the loaders' attributes."""
+
+    @property
+    def description(self) -> Description: ...
+
+    def description_in(self, saved: Any) -> Description: ...
+
+    def changes(self, saved: Any) -> list[str]:
+        """What has changed so that the saved position no longer names the same samples."""
+
+    def reshard(self, saved: Any) -> list[Caveat]:
+        """In place of `restore`, after such a change."""
+
+    def is_foreign(self, place: Place) -> bool:
+        """Whether the place is in another dataset than the checkpoint was made with."""
+
+    def lost(self) -> list[str]:
+        """The attributes that the way back had to do without."""
+
+
+class StepRecorder(Protocol):
+    """Takes the fingerprint of the next step."""
+
+    @property
+    def awaits_batch(self) -> bool: ...
+
+    def record_next(self, on_batch: Listener, on_step: Listener) -> None: ...
+
+    def fetch_batch(self) -> None: ...
+
+
+class Training(abc.ABC):
+    """One rank's live training. Every rank makes the same calls."""
+
+    module: torch.nn.Module
+    device: torch.device
+    baseline: Baseline
+    model: Model
+    optimizers: OptimizersPart
+    data: DataPart
+    parts: Mapping[str, StatePart[Any]]  # All other state, by its key in a checkpoint. One must be "progress".
+    recorder: StepRecorder
+
+    @property
+    @abc.abstractmethod
+    def step(self) -> int: ...
+
+    @property
+    @abc.abstractmethod
+    def epoch(self) -> int: ...
+
+    @abc.abstractmethod
+    def outline(self) -> Outline: ...
+
+    @abc.abstractmethod
+    def objects(self, *, with_self_saving: bool = False) -> ObjectState:
+        """The script's objects. A framework's own helpers save themselves, and are not searched otherwise."""
+
+    @abc.abstractmethod
+    def classes(self) -> ScriptClasses: ...
+
+    @abc.abstractmethod
+    def checkpoint(self) -> StateTree:
+        """What the framework itself would store. The weights lie under "state_dict"."""
+
+    @abc.abstractmethod
+    def accept(self, checkpoint: StateTree, *, is_warm_start: bool) -> None:
+        """The driver is about to load `checkpoint`. This may change it."""
+
+    # The rest has defaults.
+
+    def hooks(self) -> Hooks:
+        return Hooks()
+
+    def templates(self) -> Templates | None:
+        """Which part of each stored tensor this rank needs. `None` loads them whole."""
+        return None
+
+    def artifact_sources(self) -> dict[str, ArtifactSource]:
+        return {}
+
+    def tracker_runs(self) -> dict[str, str]:
+        return {}
+
+    def choices(self) -> dict[str, str]:
+        """What a user may edit between two attempts, beside the hyperparameters."""
+        return {}
+
+    def edits(self) -> list[str]:
+        """Those that the restore has found and kept."""
+        return []
+
+    def caveats(self) -> list[Caveat]:
+        """Why no resume of this training may be exact."""
+        return []
+
+    def log_metrics(self, values: Mapping[str, float]) -> None:
+        return None
+
+
+class Launcher:
+    """What has started the ranks. By default, something that needs no help."""
+
+    is_first_on_machine = True
+    starts_new_ranks = False  # For each training, while the script's own process only waits.
+
+    def before_exit(self) -> None:
+        """This rank is about to exit with an error, and the others must be left to do so by themselves."""
+
+    def after_farewell(self) -> None:
+        """All ranks are ready to exit."""

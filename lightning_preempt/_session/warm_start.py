@@ -1,0 +1,34 @@
+"""Loads a checkpoint or a job that the user names, if it is one of ours."""
+
+import os
+
+from lightning_preempt._errors import ConfigurationError, StoreError
+from lightning_preempt._io.fallback import is_ours
+from lightning_preempt._io.reader import Checkpoint, LoadTarget
+from lightning_preempt._io.sharded import ShardedIO
+from lightning_preempt._ranks.ranks import Ranks
+from lightning_preempt._settings import Settings
+from lightning_preempt._store import urls
+from lightning_preempt._store.store import Store
+
+
+def load_if_ours(
+    path: object, settings: Settings, io: ShardedIO, ranks: Ranks, target: LoadTarget
+) -> Checkpoint | None:
+    """Anything else is the framework's business."""
+    if not path or not isinstance(path, str | os.PathLike):
+        return None
+    try:
+        url = urls.normalize(path, "ckpt_path")
+    except ConfigurationError:
+        return None
+    options = settings.storage_options if urls.is_same_kind(url, settings.dirpath) else None
+    try:
+        store = ranks.on_all(lambda: Store.open(url, options))
+        if not ranks.on_first(lambda: is_ours(store)):
+            return None
+    except StoreError:
+        if url.endswith((".ckpt", ".pt", ".pth")):  # A file may be readable where nothing can be listed.
+            return None
+        raise
+    return io.load(store, target)

@@ -1,0 +1,170 @@
+"""What a capture of attributes holds, and how it gets back into the relaunched script."""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any, NamedTuple, TypedDict
+
+import torch
+
+from lightning_preempt._state.attributes import rules
+from lightning_preempt._state.attributes.backup import Backup
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.nodes import CannotKeep, Decoder, Node, tag_of
+from lightning_preempt._state.attributes.places import Place, find, find_place
+from lightning_preempt._state.attributes.scope import Key, Path, Scope, searched_attributes, spelled
+from lightning_preempt._values.digest import digest
+from lightning_preempt._values.objects import class_name
+from lightning_preempt._values.types import Kind, kind_of
+from lightning_preempt._values.walk import Members, members, walk
+
+
+class LeftOut(TypedDict):
+    """A changed value that is not stored. If the relaunched script gets it back by itself, nothing is lost."""
+
+    path: list[Key]
+    reason: str
+    cls: str
+    digest: int | None
+
+
+class SavedAttributes(TypedDict):
+    """What lies under "attributes" in a `GeneratorStates`, from format 2 on."""
+
+    after_start: bool  # Whether the hooks at the start of training had run.
+    generators: list[tuple[list[Key], str, object]]  # Path, kind and state.
+    values: list[tuple[list[Key], Node]]
+    lost: list[LeftOut]
+
+
+class Outcome(NamedTuple):
+    """What a restore did, with attributes spelled as the user's patterns take them. All but the first give reasons."""
+
+    put_back: list[str]
+    left: list[str]  # To the script, by a rule.
+    lost: list[str]
+    homeless: list[str]  # The object that held it is not there.
+
+
+class Restore:
+    """Puts the stored values of one capture into the places that are `wanted`."""
+
+    def __init__(
+        self, baseline: Baseline, roots: Mapping[str, object], saved: SavedAttributes, wanted: Callable[[Place], bool]
+    ) -> None:
+        self._baseline = baseline
+        self._scope = baseline.scope
+        self._roots = roots
+        self._saved = saved
+        self._wanted = wanted
+        self._outcome = Outcome([], [], [], [])
+        self._decoder = Decoder(baseline, self._object_at, lambda: live_values(self._scope, roots))
+        self._helpers_left_out: set[Path] = set()
+        self._holders_with_gaps: set[int] = set()
+
+    def run(self) -> Outcome:
+        for entry in self._saved["lost"]:
+            place = self._place_at(entry["path"])
+            if place:
+                self._note_left_out(place, entry)
+        # Flags come last, since one may say that something beside it is ready.
+        for path, node in sorted(self._saved["values"], key=lambda item: item[1] is True):
+            place = self._place_at(path)
+            if place:
+                self._put_back(place, node)
+        return self._outcome
+
+    def _put_back(self, place: Place, node: Node) -> None:
+        place.mark.has_changed = True
+        if place.owner in self._helpers_left_out and not place.is_structure and tag_of(node) != "generator":
+            return
+        if node is True and id(place.holder) in self._holders_with_gaps and rules.is_unset(place.began_as):
+            self._outcome.left.append(f"{spelled(place.path)} {rules.FLAG}")
+            return
+        before = Backup(place.get(), self._scope.bounds.kept_bytes, self._baseline.is_followed)
+        try:
+            place.set(self._decoder.decode(node, place.get(), place.mark_at(self._saved["after_start"])))
+        except Exception as error:
+            place.set(before.exactly())
+            reason = str(error) if isinstance(error, CannotKeep) else "could not be made again"
+            self._holders_with_gaps.add(id(place.holder))
+            (self._outcome.left if reason == rules.NEW_TEXT else self._outcome.lost).append(
+                f"{spelled(place.path)} {reason}"
+            )
+        else:
+            _reserve_hook_number(place)
+            self._outcome.put_back.append(place.attribute)
+
+    def _note_left_out(self, place: Place, entry: LeftOut) -> None:
+        reason = entry["reason"]
+        line = f"{spelled(place.path)} {reason}"
+        live = place.get()
+        is_as_it_began = place.mark_at(self._saved["after_start"]).matches(live)
+        if reason == rules.LATCH:
+            place.mark.was_latch = True
+            place.mark.has_changed = True  # So that a save before the first step lists it again.
+        if reason in (rules.LATCH, rules.CACHE, rules.CLOCK):
+            self._outcome.left.extend([line] * is_as_it_began)
+        elif entry["digest"] is None:
+            # A loader's own iterators are made again as it goes back to its position.
+            is_remade = class_name(type(live)) == entry["cls"]
+            self._outcome.lost.extend([line] * (not (is_remade and place.is_data)))
+            self._holders_with_gaps.update([id(place.holder)] * (not is_remade))
+        elif entry["digest"] != digest_of_left_out(live, self._scope) or (
+            is_as_it_began and kind_of(live) is Kind.HANDLE
+        ):
+            # A digest cannot tell two functions or files apart, so such a value must at least have been made anew.
+            (self._outcome.lost if reason == rules.TOO_LARGE else self._outcome.left).append(line)
+            self._holders_with_gaps.add(id(place.holder))
+            if reason == rules.TOO_LARGE and len(place.owner) > 1 and not place.is_in_layer:
+                self._helpers_left_out.add(place.owner)
+
+    def _place_at(self, path: Sequence[Key]) -> Place | None:
+        place = find_place(self._baseline, self._roots, path, self._saved["after_start"])
+        if place:
+            return place if self._wanted(place) else None
+        if path[0] in self._roots and not self._scope.is_excluded(path):
+            self._outcome.homeless.append(f"{spelled(path)} has no place in this script")
+        return None
+
+    def _object_at(self, path: Path) -> object:
+        found = find(self._baseline, self._roots, path, self._saved["after_start"])
+        return found.value if found and found.mark.kind in (Kind.OBJECT, Kind.GENERATOR, Kind.HANDLE) else None
+
+
+def live_values(scope: Scope, roots: Mapping[str, object]) -> list[object]:
+    """All that the search's bounds let it see below `roots`, and the items of longer lists."""
+    seen: set[int] = set()
+
+    def enter(path: Path, value: Any, kind: Kind) -> Members:
+        if id(value) in seen or len(path) > 2 * scope.bounds.depth:
+            return ()
+        seen.add(id(value))
+        with suppress(RuntimeError):  # Another thread is changing it.
+            if kind is Kind.OBJECT:
+                return list(searched_attributes(value, scope.ignored).items())
+            within = members(value, kind, scope.bounds.items)
+            if len(within) > scope.bounds.width and path[-1:] != ("_modules",):
+                atoms.extend(held for _, held in within[scope.bounds.width :] if kind_of(held) is Kind.ATOM)
+                within = within[: scope.bounds.width]
+            atoms.extend(key for key, _ in within if type(key) is str)
+            return within
+        return ()
+
+    atoms: list[object] = []
+    found = (itertools.islice(walk(root, enter), scope.bounds.values) for root in roots.values())
+    return [value for _, value, _ in itertools.chain(*found)] + atoms
+
+
+def digest_of_left_out(value: object, scope: Scope) -> int:
+    with suppress(Exception):  # Nothing that the search finds may fail a save.
+        return digest(value, sampled=True, most=scope.bounds.values // 10)
+    return 0
+
+
+def _reserve_hook_number(place: Place) -> None:
+    """A hook's key comes from a counter, which starts again in every process."""
+    handles = torch.utils.hooks.RemovableHandle
+    key = place.path[-1]
+    if place.is_structure and isinstance(key, int):
+        handles.next_id = max(handles.next_id, key + 1)

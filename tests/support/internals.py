@@ -1,0 +1,45 @@
+"""All that the tests of behaviour reach of the package's insides: what to wait for, and clocks to shorten."""
+
+from lightning_preempt import PreemptCheckpoint
+from lightning_preempt._session import attempt, decision, session, supervisor
+
+
+def preempt_of(trainer):
+    return next(callback for callback in trainer.callbacks if isinstance(callback, PreemptCheckpoint))
+
+
+def session_of(trainer):
+    return preempt_of(trainer)._fit.session
+
+
+def manager_of(trainer):
+    return session_of(trainer).manager
+
+
+def has_had_notice(trainer):
+    return bool(session_of(trainer).monitor.level())
+
+
+def settle(trainer):
+    """Waits for the save in flight, and for the fingerprints."""
+    assert manager_of(trainer).wait(60)
+    session_of(trainer).attempt.check.wait(60)
+
+
+def set_limits(monkeypatch=None, **seconds):
+    """Without `monkeypatch`, for the rest of this process."""
+    for name, value in seconds.items():
+        owner = next(module for module in (attempt, decision, session, supervisor) if hasattr(module, name))
+        (monkeypatch.setattr if monkeypatch else setattr)(owner, name, value)
+
+
+def save_before_every_validation():
+    """As a preemption during each would make it."""
+
+    class Eager(attempt.Standby):
+        def __init__(self, *arguments):
+            super().__init__(*arguments)
+            self.start()
+
+    attempt.Standby = Eager
+    set_limits(SHORT_VALIDATION_SECONDS=-1)
