@@ -11,14 +11,14 @@ import lightning as L
 import numpy as np
 import torch
 from lightning.pytorch.strategies import ModelParallelStrategy
-from lightning_preempt._fit.controller import SaveController
-from lightning_preempt._lightning.restore import Restore
 from torch.distributed.fsdp import fully_shard
 
 from benchmarks.tools import MIB, bucket, in_own_process, peak_memory, timed
 from lightning_preempt import PreemptCheckpoint
 from lightning_preempt._io.reader import _RankLoad
+from lightning_preempt._lightning.optimizers import Optimizers
 from lightning_preempt._manager.manager import CheckpointManager
+from lightning_preempt._session.attempt import RunningAttempt
 from lightning_preempt._store.backends import Folder
 from lightning_preempt._store.buckets import Bucket
 from tests.support.processes import Launch, note
@@ -208,18 +208,18 @@ def sharded_memory(strategy, ranks=4):
             original = getattr(owner, name)
             setattr(owner, name, watch)
 
-        watched(SaveController, "_finish")
+        watched(RunningAttempt, "_meet_and_act")
         watched(CheckpointManager, "load_latest")
-        watched(Restore, "prepare_optimizers")
+        watched(Optimizers, "hand_to_lightning")
         fit(Stack(16, 2048), PreemptCheckpoint(root), ranks=ranks, max_steps=1, strategy=strategies[strategy]())
 
     with tempfile.TemporaryDirectory() as root:
         saving, loading = Launch(main, ranks).ok(), Launch(main, ranks).ok()
         state = sum(path.stat().st_size for path in Path(root).rglob("*.safetensors")) / MIB
     peaks = {
-        "saving MiB": (saving, "_finish"),
+        "saving MiB": (saving, "_meet_and_act"),
         "loading MiB": (loading, "load_latest"),
-        "optimizer's own MiB": (loading, "prepare_optimizers"),
+        "optimizer's own MiB": (loading, "hand_to_lightning"),
     }
     return {
         "state MiB": state,

@@ -9,13 +9,13 @@ import lightning as L
 import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
-from lightning_preempt._fit.controller import SaveController
 
 from benchmarks.arms import OURS, BareCopy, Dcp, flush
 from benchmarks.fits import Stack, fit
 from benchmarks.tools import bucket, in_own_process, timed
 from lightning_preempt import PreemptCheckpoint
 from lightning_preempt._manager.manager import CheckpointManager
+from lightning_preempt._session.attempt import RunningAttempt
 from tests.support.processes import Launch, note
 
 LAUNCHES = 200
@@ -78,7 +78,7 @@ class Ours:
         self.callbacks[0].request_save()
 
     def is_saving(self):
-        return self.callbacks[0]._fit.controller.manager.is_saving
+        return self.callbacks[0]._fit.session.manager.is_saving
 
 
 class Lightning:
@@ -194,7 +194,7 @@ def stall_of_ranks():
 
     def main(ranks):
         held = {"_save": [], "fence": []}
-        for owner, name in [(SaveController, "_save"), (CheckpointManager, "fence")]:
+        for owner, name in [(RunningAttempt, "_save"), (CheckpointManager, "fence")]:
             record(owner, name, held[name])
         run(OURS, root, Modelled, saves=7, ranks=ranks)
         note("ms", 1000 * statistics.median(map(sum, list(zip(*held.values(), strict=False))[1:])))

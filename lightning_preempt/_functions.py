@@ -46,7 +46,8 @@ def list_checkpoints(
     history = job.history()
 
     def describe(name: CheckpointName) -> CheckpointInfo | None:
-        folder, summary = job.folder(name), Summary()
+        folder = job.folder(name)
+        summary = Summary()
         try:
             with suppress(DamagedCheckpointError, IncompatibleCheckpointError):
                 summary = read_manifest(folder, history.files[name], check_sizes=False).summary

@@ -26,7 +26,8 @@ class SharedPatches:
     """Patches on classes and modules, for where there is no hook to make them in. They last while anyone holds this."""
 
     def __init__(self, apply: Callable[[Patches], None]) -> None:
-        self._apply, patches = apply, Patches()
+        self._apply = apply
+        patches = Patches()
         weakref.finalize(self, patches.close)
         apply(patches)
 
@@ -53,9 +54,11 @@ class _WrappedMethod:
     """What `Patches.wrap` puts in a method's place."""
 
     def __init__(self, owner: object, name: str, wrapper: Callable[..., object]) -> None:
-        self._owner, self._name = owner, name
+        self._owner = owner
+        self._name = name
         self._wrapper: Callable[..., object] | None = wrapper
-        self._original, self._shadowed = getattr(owner, name), vars(owner).get(name, _ABSENT)
+        self._original = getattr(owner, name)
+        self._shadowed = vars(owner).get(name, _ABSENT)
 
     def __call__(self, *args: object, **kwargs: object) -> object:
         return self._wrapper(self._original, *args, **kwargs) if self._wrapper else self._original(*args, **kwargs)

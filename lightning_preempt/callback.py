@@ -114,7 +114,8 @@ class PreemptCheckpoint(Callback):
         if plan := current_plan():
             self._settings = rehearsal.scratch_settings(self._settings, plan)
         self._fit: FitLoop | None = None
-        self._evaluation, self._early_hook = Patches(), patch_before_loggers()
+        self._evaluation = Patches()
+        self._early_hook = patch_before_loggers()
 
     @property
     def job_url(self) -> str:
@@ -181,7 +182,8 @@ class PreemptCheckpoint(Callback):
         return {**vars(self), "_fit": None, "_evaluation": Patches()}
 
     def _close(self, exception: BaseException | None) -> None:
-        fit, self._fit = self._fit, None
+        fit = self._fit
+        self._fit = None
         self._evaluation.close()
         if fit:
             fit.close(exception)

@@ -106,7 +106,8 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
 
     def remove_checkpoint(self, path: str | os.PathLike[str]) -> None:
         """Deletes what is at `path` once a save in flight is committed, so there is never a moment with neither."""
-        store, pending = self._open(path), self._own_pending()
+        store = self._open(path)
+        pending = self._own_pending()
         is_saving = pending and pending.status().is_running
         self._enqueue(lambda _: _remove(Job(store)))
         if not is_saving:

@@ -57,13 +57,15 @@ def test_last_is_not_a_save_that_never_finished(tmp_path):
 
 
 def test_callback_saves_and_loads_through_the_plugins_pipeline(tmp_path, monkeypatch):
-    for name in ("_copy", "_upload", "_load_newest"):
+    for name in ("copy", "upload", "load_newest"):
         method = getattr(ShardedCheckpointIO, name)
         monkeypatch.setattr(
-            ShardedCheckpointIO, name, lambda *a, name=name, method=method, **k: (note(name), method(*a, **k))[1]
+            ShardedCheckpointIO,
+            name,
+            lambda *a, name=name, method=method, **k: (note(f"io {name}"), method(*a, **k))[1],
         )
     run = Script(val=None).launch(tmp_path, every_n_train_steps=99).ok()
-    assert [key for key, _ in run.events() if key.startswith("_")] == ["_load_newest", "_copy", "_upload"]
+    assert [key for key, _ in run.events() if key.startswith("io ")] == ["io load_newest", "io copy", "io upload"]
 
 
 def is_patched():

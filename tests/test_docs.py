@@ -4,15 +4,18 @@ import inspect
 import os
 import re
 from contextlib import suppress
+from types import SimpleNamespace
 
 import fsspec
 import lightning as L
 import pytest
+import torch
 import yaml
 
 import lightning_preempt
 from tests.support.commands import ROOT
 from tests.support.processes import Launch
+from tests.support.sharded import Fsdp
 from tests.support.training import Model, Samples, loader
 
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -20,13 +23,25 @@ PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 
 def blocks(language):
     for page in PAGES:
-        found = re.findall(rf"(<!-- not run -->\n)?```{language}\n(.*?)```", page.read_text(), re.DOTALL)
-        for number, (is_skipped, code) in enumerate(found):
-            yield pytest.param(code, not is_skipped, id=f"{page.stem}-{number}")
+        for number, code in enumerate(re.findall(rf"```{language}\n(.*?)```", page.read_text(), re.DOTALL)):
+            yield pytest.param(code, id=f"{page.stem}-{number}")
 
 
-@pytest.mark.parametrize(("code", "runs"), blocks("python"))
-def test_python_example(code, runs, tmp_path, start_server, monkeypatch):
+def tuner(trial, param_space, run_config):
+    """In place of Ray's, which `tests/clusters` runs."""
+    ((name, values),) = param_space.items()
+    return SimpleNamespace(fit=lambda: [trial({name: value}) for value in values])
+
+
+STAND_INS = {
+    "tune": SimpleNamespace(Tuner=tuner, grid_search=list, RunConfig=dict, FailureConfig=dict),
+    "FSDPStrategy": Fsdp,  # Lightning's own refuses a CPU.
+    "Block": torch.nn.Linear,
+}
+
+
+@pytest.mark.parametrize("code", blocks("python"))
+def test_python_example(code, tmp_path, start_server, monkeypatch):
     program = compile(code, "example", "exec")
     if "s3://" in code:
         monkeypatch.setitem(fsspec.config.conf, "s3", start_server("s3").place("").options)
@@ -37,14 +52,14 @@ def test_python_example(code, runs, tmp_path, start_server, monkeypatch):
         os.chdir(tmp_path)
         os.environ["LIGHTNING_PREEMPT_JOB_ID"] = tmp_path.name
         public = {name: getattr(lightning_preempt, name) for name in lightning_preempt.__all__}
-        exec(program, {"L": L, "Model": Model, "model": Model(), "data": loader(), "dataset": Samples(), **public})
+        given = {"L": L, "Model": Model, "model": Model(), "data": loader(), "dataset": Samples()}
+        exec(program, {**given, **STAND_INS, **public})
 
-    if runs:
-        Launch(main).ok()
+    Launch(main).ok()
 
 
-@pytest.mark.parametrize(("code", "runs"), blocks("yaml"))
-def test_recipe_is_yaml_that_starts_the_script(code, runs):
+@pytest.mark.parametrize("code", blocks("yaml"))
+def test_recipe_is_yaml_that_starts_the_script(code):
     assert "train.py" in str(yaml.safe_load(code))
 
 

@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import pytest
+
 import lightning_preempt
 
 PACKAGE = Path(lightning_preempt.__file__).parent
@@ -12,21 +14,24 @@ LAYERS = [
     {"_cli"},
     {"__init__"},
     {"callback", "_functions"},
-    {"_fit"},
-    {"_artifacts"},
-    {"_lightning"},
-    {"_state"},
-    {"_manager"},
     {"checkpoint_io"},
+    {"_lightning"},
+    {"_session"},
+    {"_state", "_artifacts"},
+    {"_manager"},
     {"_io"},
+    {"_ranks", "_values"},
     {"_settings"},
     {"_checks"},
     {"_platforms", "_store"},
     {"_durations"},
     {"_bases", "_collector", "_errors", "_log", "_patches"},
 ]
-# A plugin is given no hook, so it has to ask for this one patch by itself.
-UPWARD = ("checkpoint_io", "lightning_preempt._lightning.last_checkpoint.patch_last_lookup")
+# What importing all modules of a layer must not bring in, in the order in which one process can try them.
+WITHOUT = {
+    "torch": ["_platforms", "_store", "_checks", "_settings"],
+    "lightning": ["_values", "_ranks", "_io", "_manager", "_artifacts", "_state", "_session"],
+}
 
 
 def imports():
@@ -43,17 +48,34 @@ def test_imports_point_down():
     depth = {place: number for number, layer in enumerate(LAYERS) for place in layer}
     for place, module in imports():
         root, target, *_ = [*module.split("."), "__init__"]
-        if root == "lightning_preempt" and target != place and (place, module) != UPWARD:
+        if root == "lightning_preempt" and target != place:
             assert depth.get(target, depth["__init__"]) > depth[place], f"{place} imports {module}"
 
 
-def test_lower_layers_know_no_more_than_they_need():
-    for place, module in imports():
-        root = module.partition(".")[0]
-        assert place != "_platforms" or root in (*sys.stdlib_module_names, "lightning_preempt"), module
-        assert place not in ("_store", "_checks") or root != "torch"
-        assert place not in ("_store", "_io", "_manager", "_state") or root not in ("lightning", "pytorch_lightning")
-        assert place in ("callback", "_fit", "_artifacts", "_lightning") or not module.endswith(".Trainer")
+def test_platforms_need_only_the_standard_library():
+    roots = {module.partition(".")[0] for place, module in imports() if place == "_platforms"}
+    assert roots <= {*sys.stdlib_module_names, "lightning_preempt"}
+
+
+@pytest.mark.parametrize("library", WITHOUT)
+def test_lower_layers_do_not_import(library):
+    files = [
+        path for layer in WITHOUT[library] for path in (*PACKAGE.glob(f"{layer}.py"), *PACKAGE.glob(f"{layer}/**/*.py"))
+    ]
+    modules = [".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts) for path in files]
+    assert {module.split(".")[1] for module in modules} == set(WITHOUT[library])
+    code = f"""
+import importlib, sys
+for module in {modules}:
+    importlib.import_module(module)
+    assert not {{"{library}", "pytorch_lightning", "lightning_fabric"}} & set(sys.modules), module
+"""
+    subprocess.run([sys.executable, "-c", code], check=True)
+
+
+def test_there_is_one_forced_exit():
+    exits = [path.name for path in PACKAGE.rglob("*.py") if "os._exit" in path.read_text() and "_cli" not in path.parts]
+    assert sorted(exits) == ["plan.py", "supervisor.py"]  # The first ends a rehearsal whose command has gone.
 
 
 def test_looking_at_a_store_does_not_import_torch(tmp_path):

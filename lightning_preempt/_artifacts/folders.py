@@ -22,11 +22,13 @@ class UserFolder(ArtifactSource):
 
     def __init__(self, typed: str, folder: str, not_below: Collection[str], others: Collection[ArtifactSource]) -> None:
         super().__init__(self.PREFIX + typed, folder)
-        self._not_below, self._others = {os.path.realpath(each) for each in not_below}, others
+        self._not_below = {os.path.realpath(each) for each in not_below}
+        self._others = others
         self._has_warned = False
 
     def files(self) -> list[str]:
-        found, room = sorted(self._walk(self.folder)), MAX_FOLDER_BYTES
+        found = sorted(self._walk(self.folder))
+        room = MAX_FOLDER_BYTES
         kept = [path for size, path in found[:MAX_FOLDER_FILES] if (room := room - size) >= 0]
         if len(kept) < len(found) and not self._has_warned:
             self._has_warned = True

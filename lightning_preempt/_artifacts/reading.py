@@ -26,7 +26,9 @@ class OpenFile:
         self._descriptor = os.open(path, os.O_RDONLY)
         weakref.finalize(self, os.close, self._descriptor)
         status = os.fstat(self._descriptor)
-        self.signature, self.size, self.mode = signature_of(status), status.st_size, status.st_mode & 0o777
+        self.signature = signature_of(status)
+        self.size = status.st_size
+        self.mode = status.st_mode & 0o777
         self.age = time.time() - status.st_mtime
         self.read: Read = partial(os.pread, self._descriptor)
         if self.size <= at_once_up_to:
@@ -63,7 +65,8 @@ def open_between_writes(path: str, earlier: SyncedFile | None, deadline: float) 
 
 def memory_mapped() -> Callable[[str], bool]:
     """Tells which files some process may be writing through memory, which changes neither their size nor their time."""
-    tables, names = glob.glob("/proc/[0-9]*/maps"), set[bytes]()
+    tables = glob.glob("/proc/[0-9]*/maps")
+    names = set[bytes]()
     for table in tables:
         with suppress(OSError):
             names.update(_WRITABLE_MAPPING.findall(Path(table).read_bytes()))

@@ -21,7 +21,8 @@ class ArtifactRestorer:
     """Matches the stored files to this attempt's sources. Rank 0 fetches them."""
 
     def __init__(self, artifacts: dict[str, ArtifactSource], settings: Settings, job: Job) -> None:
-        self._job, self._chunks = job, ChunkStore(job.store)
+        self._job = job
+        self._chunks = ChunkStore(job.store)
         folders = [
             UserFolder(typed, folder, not_below={settings.dirpath, settings.job_url}, others=artifacts.values())
             for typed, folder in settings.sync_dirs.items()
@@ -78,7 +79,8 @@ class ArtifactRestorer:
         return {name for start, _ in records.values() for name in start.get("event_files", [])} - set(self.own_files)
 
     def _fetch(self, source: ArtifactSource, name: str, file: SyncedFile) -> bool:
-        path, top = os.path.join(source.folder, name), os.path.realpath(source.folder)
+        path = os.path.join(source.folder, name)
+        top = os.path.realpath(source.folder)
         if os.path.commonpath([top, os.path.realpath(os.path.dirname(path))]) != top:
             log.warning(printable(f"Not restoring {path}: a link leads out of {source.folder}."))
             return False

@@ -17,7 +17,8 @@ class ArtifactSource:
     is_listed_in_background = False  # Otherwise `files` is called at a boundary.
 
     def __init__(self, key: str, folder: str) -> None:
-        self.key, self.folder = key, os.path.abspath(folder)
+        self.key = key
+        self.folder = os.path.abspath(folder)
         self.writes = 0  # Odd while a write is under way.
 
     def files(self) -> Iterable[str]:

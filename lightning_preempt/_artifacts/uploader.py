@@ -30,7 +30,8 @@ class ArtifactUploader:
 
     def __init__(self, chunks: ChunkStore, sources: Mapping[str, ArtifactSource], restored: SyncedFolders) -> None:
         """What `restored` holds for none of the sources goes on into every manifest, so that it is never deleted."""
-        self._chunks, self._sources = chunks, sources
+        self._chunks = chunks
+        self._sources = sources
         self._unclaimed = {key: held for key, held in restored.items() if key not in sources}
         self._versions = {path: _Version(None, file) for path, file in self._by_path(restored).items()}
         self._warned_of: set[str] = set()
@@ -47,7 +48,8 @@ class ArtifactUploader:
         def upload(attempt: Attempt) -> SyncedFolders:
             self._chunks.take_stock()
             self._versions = {path: each for path, each in self._versions.items() if self._chunks.holds(each.file)}
-            synced, deadline = dict(self._unclaimed), time.monotonic() + SETTLING_SECONDS
+            synced = dict(self._unclaimed)
+            deadline = time.monotonic() + SETTLING_SECONDS
             for key, source in self._sources.items():
                 if key in opened:
                     paths = list(opened[key])
@@ -89,7 +91,8 @@ class ArtifactUploader:
     def _store_from_boundary(self, attempt: Attempt, source: ArtifactSource, path: str, file: OpenFile | None) -> None:
         """For Lightning's own files. One that is rewritten each time it is read stays at the version stored before."""
         for _ in range(_TRIES):
-            writes, is_late = source.writes, file is None
+            writes = source.writes
+            is_late = file is None
             # What is opened in here, away from a boundary, may be half written.
             if not (file := file or (None if writes % 2 else self._open_if_changed(source, path))):
                 return

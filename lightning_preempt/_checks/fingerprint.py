@@ -88,7 +88,8 @@ def _compare(before: Fingerprint, now: Fingerprint) -> Iterator[Finding]:
     if before.get("batch", {}).get("fields") and "batch" in now:
         yield _compare_batches(before["batch"], now["batch"])
     if "counters" in before and "counters" in now:
-        old, new = before["counters"], now["counters"]
+        old = before["counters"]
+        new = now["counters"]
         changes = [_was(name, old.get(name, 0), new.get(name, 0)) for name in {**old, **new}]
         detail = listed(list(filter(None, changes)))
         yield Finding(Quantity.COUNTERS, Match.DIFFERENT if detail else Match.EXACT, detail)
@@ -116,7 +117,8 @@ def _tolerance(before: Fingerprint, now: Fingerprint) -> float:
 
 
 def _compare_batches(before: BatchDigest, now: BatchDigest) -> Finding:
-    old, new = before["fields"], now["fields"]
+    old = before["fields"]
+    new = now["fields"]
     changed = [key for key in {**new, **old} if old.get(key) != new.get(key) and [] not in (old.get(key), new.get(key))]
     if not changed:
         return Finding(Quantity.DATA, Match.EXACT)

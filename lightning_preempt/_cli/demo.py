@@ -18,7 +18,8 @@ from lightning_preempt._store import urls
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.store import Store
 
-STEPS, EVERY = 300, 25
+STEPS = 300
+EVERY = 25
 KILLS = (90, 210)
 _COMMIT_SECONDS = 60
 
@@ -78,7 +79,8 @@ def _scratch_job(dirpath: str | None) -> Iterator[tuple[str, str, Job]]:
     with ExitStack() as cleanup:
         if dirpath is None:
             dirpath = cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lightning-preempt-demo-"))
-        root, job_id = urls.normalize(dirpath, "--dirpath"), f"demo-{secrets.token_hex(4)}"
+        root = urls.normalize(dirpath, "--dirpath")
+        job_id = f"demo-{secrets.token_hex(4)}"
         store = Store.open(root).with_few_retries()
         job = Job(store / job_id)
         if not urls.scheme_of(root) and not os.path.exists(root):
@@ -145,7 +147,8 @@ def _await_commit(job: Job, step: int) -> None:
 
 def _flip_a_bit(job: Job) -> None:
     history = job.history()
-    folder, sizes = job.folder(history.committed[0]), history.files[history.committed[0]]
+    folder = job.folder(history.committed[0])
+    sizes = history.files[history.committed[0]]
     shard = max((name for name in sizes if name.endswith(".safetensors")), key=sizes.__getitem__)
     data = bytearray(folder.get(shard))
     data[len(data) // 2] ^= 1

@@ -17,11 +17,14 @@ from torch.utils.data import DataLoader, TensorDataset
 
 from lightning_preempt import PreemptCheckpoint
 
-POINTS, ARMS, BATCH_SIZE = 2048, 3, 32
+POINTS = 2048
+ARMS = 3
+BATCH_SIZE = 32
 
 
 def spirals() -> TensorDataset:
-    arm, radius = torch.arange(POINTS) % ARMS, torch.rand(POINTS)
+    arm = torch.arange(POINTS) % ARMS
+    radius = torch.rand(POINTS)
     angle = 2 * torch.pi * (arm / ARMS + radius) + 0.2 * torch.randn(POINTS)
     return TensorDataset(3 * torch.stack([radius * angle.cos(), radius * angle.sin()], dim=1), arm)
 

@@ -49,7 +49,8 @@ def progress(what: str, total: int | None) -> Iterator[Callable[[int], None]]:
 
 
 def status(report: Mapping[str, Any]) -> None:
-    resume, share = report["resumes_from"], report["useful_share"]
+    resume = report["resumes_from"]
+    share = report["useful_share"]
     click.echo(f"Job:          {printable(report['url'])}")
     click.echo(f"State:        {'finished' if report['finished'] else 'not finished'}")
     click.echo(f"Last commit:  {f'{ago} ago' if (ago := age(report['last_commit_time'])) else 'none'}")

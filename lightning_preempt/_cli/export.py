@@ -26,7 +26,8 @@ def export(
     """Returns the folder of the checkpoint that was written, and what the file lacks."""
     select = (lambda tree: _only_weights(tree, prefix or "")) if prefix or out.suffix == ".safetensors" else None
     loaded = load(store, LoadOptions(weights_only, on_progress=advance, select=select))
-    state, partial = without_our_keys(loaded.state), out.with_name(f".{out.name}.{os.getpid()}.partial")
+    state = without_our_keys(loaded.state)
+    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
     omissions = _make_ordinary(state) if out.suffix == ".ckpt" and isinstance(state, dict) else []
     try:
         out.parent.mkdir(parents=True, exist_ok=True)
@@ -65,7 +66,8 @@ def _only_weights(tree: Json, prefix: str) -> Json:
 
 
 def _make_ordinary(state: StateTree) -> list[str]:
-    texts, omissions = _texts([state.get(key) for key in OPTIONAL_KEYS]), []
+    texts = _texts([state.get(key) for key in OPTIONAL_KEYS])
+    omissions = []
     if stand_ins := sorted(set(filter(is_placeholder, texts))):
         omissions.append(
             f"The hyperparameters hold {', '.join(stand_ins)}. Pass those objects to load_from_checkpoint, or export "
@@ -90,7 +92,8 @@ def _texts(value: object) -> Iterator[str]:
 
 def _weights(state_dict: dict[str, object]) -> dict[str, torch.Tensor]:
     """Safetensors has neither tied nor strided tensors, so each name gets a plain one of its own."""
-    weights, seen = {}, set()
+    weights = {}
+    seen = set()
     for name, tensor in state_dict.items():
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.dtype == torch.complex128:
             raise ConfigurationError(f"Safetensors cannot hold {name!r}. Export to a .ckpt file instead.")

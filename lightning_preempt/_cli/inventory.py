@@ -116,7 +116,8 @@ def only_job(store: Store) -> ListedJob:
 
 def find_checkpoints(store: Store) -> list[ListedCheckpoint]:
     """Every committed one at or below `store`."""
-    keys, copies = store.list(), defaultdict[str, dict[str, int]](dict)
+    keys = store.list()
+    copies = defaultdict[str, dict[str, int]](dict)
     for key, size in sorted(keys.items()):
         if not _IN_JOB.fullmatch(key):
             path, _, file = key.rpartition("/")
@@ -162,7 +163,8 @@ def take_inventory(job: Job, history: History) -> Inventory:
         except CheckpointNotFoundError:
             return None  # The running job has pruned it.
         except (DamagedCheckpointError, IncompatibleCheckpointError) as error:
-            entry.problem, entry.is_newer_format = str(error), isinstance(error, IncompatibleCheckpointError)
+            entry.problem = str(error)
+            entry.is_newer_format = isinstance(error, IncompatibleCheckpointError)
         return entry
 
     return Inventory(job, history, list(filter(None, in_parallel(look, history.committed, PARALLEL_REQUESTS))))

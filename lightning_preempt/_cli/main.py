@@ -93,7 +93,8 @@ def ls(store: Store, as_json: bool) -> None:
 def status(store: Store, as_json: bool) -> None:
     """Show where a job stands, and how each of its attempts went."""
     job, history = only_job(store)
-    inventory, attempts = take_inventory(job, history), history.recorded_attempts
+    inventory = take_inventory(job, history)
+    attempts = history.recorded_attempts
     report = timeline.status(inventory, job.records(attempts), job.checks(attempts))
     report["no_progress"] = None if inventory.is_finished else lack_of_progress(job, history, inventory.passed_over())
     (display.as_json if as_json else display.status)(report)
@@ -102,7 +103,8 @@ def status(store: Store, as_json: bool) -> None:
 @_on_store
 def verify(store: Store, as_json: bool) -> None:
     """Read every byte of one checkpoint, or of all below URL, and name each damaged file."""
-    targets, results = find_checkpoints(store), list[dict[str, Any]]()
+    targets = find_checkpoints(store)
+    results = list[dict[str, Any]]()
     with display.progress("Verifying", sum(sum(target.sizes.values()) for target in targets)) as advance:
         for target in targets:
             try:

@@ -18,7 +18,8 @@ def status(inventory: Inventory, records: Records, checks: Mapping[Attempt, Atte
         if start
     ]
     next_steps = [*(row["first_step"] for row in rows[1:]), resume.name.step if resume else 0]
-    useful = total = 0.0
+    useful = 0.0
+    total = 0.0
     for row, next_step in zip(rows, next_steps, strict=False):
         if row["last_step"] is not None:
             done = row["last_step"] - row["first_step"]
@@ -70,6 +71,7 @@ def _estimate_end(attempt: Attempt, start: AttemptStart, inventory: Inventory, r
     last = max((each for each in summaries if "attempt" in each), key=lambda each: each["step"], default=None)
     if last is None:
         return {}
-    so_far, stretch = last["attempt"], 1 + 0.5 / last["attempt"]["saves"]
+    so_far = last["attempt"]
+    stretch = 1 + 0.5 / last["attempt"]["saves"]
     step = start["step"] + round((last["step"] - start["step"]) * stretch)
     return {"step": step, "seconds": so_far["seconds"] * stretch, "saving_seconds": so_far["saving_seconds"]}

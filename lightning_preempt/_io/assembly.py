@@ -67,7 +67,8 @@ class Assembly:
     def receiving(self, file: str, size: int) -> Iterator[list[memoryview]]:
         """Buffers that span the file, in order. Where a whole piece is wanted, the buffer is the tensor's memory."""
         buffers: list[NDArray[np.uint8]] = []
-        late, end = [], 0
+        late = []
+        end = 0
         for piece, group in groupby(
             sorted(self._overlaps[file], key=lambda each: each.piece.start), lambda each: each.piece
         ):
@@ -85,9 +86,12 @@ class Assembly:
             np.copyto(overlap.target, buffer[overlap.wanted])
 
     def _note(self, piece: Piece, items: NDArray[np.uint8], offset: tuple[int, ...]) -> None:
-        in_piece, in_tensor, shape = [], [], []
+        in_piece = []
+        in_tensor = []
+        shape = []
         for piece_at, piece_size, at, size in zip(piece.offset, piece.shape, offset, items.shape, strict=False):
-            start, stop = max(piece_at, at), min(piece_at + piece_size, at + size)
+            start = max(piece_at, at)
+            stop = min(piece_at + piece_size, at + size)
             if start >= stop:
                 return
             in_piece.append(start - piece_at)

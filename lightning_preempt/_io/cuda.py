@@ -15,7 +15,9 @@ class PinnedMemory:
     """Page-locks memory in place. Torch's pinned allocator would round it up to a power of two, and keep it."""
 
     def __init__(self, memory: NDArray[np.uint8], device: torch.device) -> None:
-        self._memory, self._process, self._runtime = memory, os.getpid(), torch.cuda.cudart()
+        self._memory = memory
+        self._process = os.getpid()
+        self._runtime = torch.cuda.cudart()
         with torch.cuda.device(device):  # Or the call would make a context on the first GPU.
             self._is_pinned = int(self._runtime.cudaHostRegister(memory.ctypes.data, memory.nbytes, _PORTABLE)) == 0
         if not self._is_pinned:

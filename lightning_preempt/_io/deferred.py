@@ -46,7 +46,8 @@ class DeferredCopy:
         self._tasks = deque[Callable[[], None]]()
         self._tasks += [partial(_copy, *pair, pair[1].data_ptr()) for pair in copies.values() if pair[1].is_cpu]
         self._tasks += [partial(self._digest, piece, source, source.data_ptr()) for piece, source in others.items()]
-        self._unfinished, self._changed = len(self._tasks), threading.Condition()
+        self._unfinished = len(self._tasks)
+        self._changed = threading.Condition()
 
     def fence(self) -> None:
         """For the training thread, before the optimizer's step. It takes a share of what is left."""

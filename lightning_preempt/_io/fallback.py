@@ -45,7 +45,8 @@ def load_newest_valid(
     history: History | None = None,
 ) -> SearchResult:
     for _ in range(_MAX_LISTINGS):
-        result, history = SearchResult(history or options.ranks.on_first(job.history)), None
+        result = SearchResult(history or options.ranks.on_first(job.history))
+        history = None
         try:
             _pass_over_damage(result, job, options, result.history.candidates(fit), max_rollback_steps)
         except CheckpointNotFoundError:
@@ -74,7 +75,8 @@ def _pass_over_damage(
             if finite_only and not manifest.is_finite and (has_diverged(manifest.summary) or result.diverged):
                 result.diverged.append(name)
             else:
-                result.checkpoint, result.name = read(folder, manifest, options), name
+                result.checkpoint = read(folder, manifest, options)
+                result.name = name
         except DamagedCheckpointError as error:
             result.damaged[name] = str(error)
             if ranks.rank == 0:
@@ -88,7 +90,8 @@ def _pass_over_damage(
         if try_loading(name, finite_only=True):
             return
     # No checkpoint has finite weights, so the model may hold a NaN by design.
-    diverged, result.diverged = result.diverged, []
+    diverged = result.diverged
+    result.diverged = []
     any(try_loading(name, finite_only=False) for name in diverged)
 
 
@@ -99,7 +102,8 @@ def is_ours(store: Store) -> bool:
 
 def load(store: Store, options: LoadOptions) -> Checkpoint:
     """Loads the checkpoint in `store`, or the newest valid one of the job in `store`."""
-    ranks, result = options.ranks, load_newest_valid(Job(store), options)
+    ranks = options.ranks
+    result = load_newest_valid(Job(store), options)
     if result.checkpoint:
         return result.checkpoint
     if result.damaged:

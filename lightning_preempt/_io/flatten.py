@@ -121,12 +121,14 @@ class _Flattener:
         return self._names[identity]
 
     def _pickled(self, value: object, path: Path) -> Json:
-        kind, optional = objects.class_name(type(value)), bool(path) and path[0] in self._optional
+        kind = objects.class_name(type(value))
+        optional = bool(path) and path[0] in self._optional
         if optional and isinstance(value, torch.nn.Module):
             return placeholder(kind)  # Its weights are in the state_dict, and would be serialised in one piece.
         if self._within and (described := self._described(value, path)):
             return {"object": [kind, place(path), None, *described]}
-        pickled, problem = io.BytesIO(), None
+        pickled = io.BytesIO()
+        problem = None
         try:
             torch.save(value, pickled, pickle_module=_PICKLE)
         except Exception as error:

@@ -28,7 +28,8 @@ class FlatPart(NamedTuple):
 
     def boxes(self, offset: Shape, shape: Shape) -> Iterator[tuple[int, Shape, Shape]]:
         """The boxes of the whole that a stretch of this part fills, each with the number of items before it."""
-        start, before = self.start + offset[0], 0
+        start = self.start + offset[0]
+        before = 0
         for box_offset, box in _boxes(self.whole, start, start + shape[0]):
             yield before, box_offset, box
             before += math.prod(box)
@@ -66,7 +67,8 @@ def _boxes(shape: Shape, start: int, stop: int) -> Iterator[tuple[Shape, Shape]]
         yield from [((), ())] * (start < stop)
         return
     row = math.prod(shape[1:])
-    first, last = -(-start // row), stop // row
+    first = -(-start // row)
+    last = stop // row
 
     def within(index: int, begin: int, end: int) -> Iterator[tuple[Shape, Shape]]:
         return (((index, *offset), (1, *box)) for offset, box in _boxes(shape[1:], begin, end))

@@ -36,8 +36,10 @@ class PendingSave:
     def __init__(self, upload: Callable[["PendingSave"], None]) -> None:
         self._upload: Callable[[PendingSave], None] | None = upload
         self._status = SaveStatus()
-        self._changed, self._next_in_line = threading.Condition(), threading.Lock()
-        self._files_under_way, self._last_file_at = 0, 0.0
+        self._changed = threading.Condition()
+        self._next_in_line = threading.Lock()
+        self._files_under_way = 0
+        self._last_file_at = 0.0
 
     def status(self) -> SaveStatus:
         return self._status
@@ -45,7 +47,8 @@ class PendingSave:
     def start(self) -> None:
         """Does nothing the second time."""
         with self._changed:
-            upload, self._upload = self._upload, None
+            upload = self._upload
+            self._upload = None
             if upload:
                 self._status = self._status._replace(started_at=time.monotonic())
                 threading.Thread(target=self._run, args=(upload,), name="preempt-upload", daemon=True).start()
@@ -78,7 +81,8 @@ class PendingSave:
                 lambda: not self._files_under_way or self._status.is_awaited or self._status.is_cancelled,
                 self._last_file_at + PACE_SECONDS - time.monotonic(),
             )
-            self._files_under_way, self._last_file_at = self._files_under_way + 1, time.monotonic()
+            self._files_under_way = self._files_under_way + 1
+            self._last_file_at = time.monotonic()
         try:
             yield
         finally:

@@ -37,12 +37,15 @@ def plan_shards(tensors: Mapping[str, torch.Tensor], rank: int = 0, ranks: int =
 
 def cut(tensors: Mapping[str, torch.Tensor], ranks: int) -> list[PlannedPiece]:
     """The pieces of all ranks."""
-    limit, pieces = SHARD_BYTES, []
+    limit = SHARD_BYTES
+    pieces = []
     if ranks > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
         limit = min(limit, max(_MIN_PIECE_BYTES, total // (ranks * _PIECES_PER_RANK)))
     for name, tensor in tensors.items():
-        size, shape, itemsize = tensor.nbytes, tuple(tensor.shape), tensor.itemsize
+        size = tensor.nbytes
+        shape = tuple(tensor.shape)
+        itemsize = tensor.itemsize
         if size > limit:
             boxes = _boxes(shape, max(1, limit // itemsize))
             pieces += [PlannedPiece(name, offset, box, itemsize, math.prod(box) * itemsize) for offset, box in boxes]
@@ -56,7 +59,8 @@ def _boxes(shape: Shape, max_items: int) -> Iterator[tuple[Shape, Shape]]:
     if math.prod(shape) <= max_items:
         yield (0,) * len(shape), shape
         return
-    rows, row = shape[0], shape[1:]
+    rows = shape[0]
+    row = shape[1:]
     if step := max_items // math.prod(row):
         for start in range(0, rows, step):
             yield (start, *(0,) * len(row)), (min(step, rows - start), *row)

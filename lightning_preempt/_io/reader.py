@@ -71,7 +71,8 @@ def read(folder: Store, manifest: Manifest, options: LoadOptions) -> Checkpoint:
         in_parallel(lambda file: load.fetch(file, fetched.get(file)), mine, PARALLEL_REQUESTS)
 
     reading = in_background(fetch_mine)
-    is_whole, relay = True, Relay(ranks, manifest.files[relayed[0]].size if relayed else 0)
+    is_whole = True
+    relay = Relay(ranks, manifest.files[relayed[0]].size if relayed else 0)
     for start in range(0, len(relayed), ranks.size):
         files = relayed[start : start + ranks.size]
         own = [fetched[file] for file in files if file in fetched]
@@ -88,10 +89,13 @@ class _RankLoad:
 
     @gc_paused()
     def __init__(self, folder: Store, manifest: Manifest, options: LoadOptions) -> None:
-        self._folder, self._files, self._options = folder, manifest.files, options
+        self._folder = folder
+        self._files = manifest.files
+        self._options = options
         self._kept: dict[str, list[memoryview]] = {}
         rank = options.ranks.rank % len(manifest.private)
-        state_file, stored = names.state_file(rank), {**manifest.shared, **manifest.private[rank]}
+        state_file = names.state_file(rank)
+        stored = {**manifest.shared, **manifest.private[rank]}
         with _failure_is_no_damage(self._folder):
             self._tree = json.loads(checkpoint.read_file(folder, state_file, self._files[state_file]))
             if options.select:
@@ -106,7 +110,8 @@ class _RankLoad:
                 if isinstance(template, FlatPart):
                     parts[name] = template
                 elif template is not None:
-                    parts[name], self._templates[name] = dtensors.part_of(template), template
+                    parts[name] = dtensors.part_of(template)
+                    self._templates[name] = template
             self.assembly = Assembly(stored, parts)
 
     def fetch(self, file: str, to_pass_on: Future[None] | None) -> None:

@@ -51,7 +51,8 @@ class _Rebuilder:
 
     def __init__(self, tensors: Mapping[str, torch.Tensor], weights_only: bool, classes: ScriptClasses | None) -> None:
         self._tensors = dict(tensors)
-        self._weights_only, self._classes = weights_only, classes
+        self._weights_only = weights_only
+        self._classes = classes
         self._kinds: dict[str, Callable[..., object]] = {
             "tensor": self._dense,
             "object": self._object,
@@ -71,7 +72,8 @@ class _Rebuilder:
 
     def _dense(self, name: str, order: list[int] | None) -> torch.Tensor:
         if order is not None and type(self._tensors[name]) is torch.Tensor:
-            inverse, tensor = sorted(range(len(order)), key=order.__getitem__), self._tensors[name]
+            inverse = sorted(range(len(order)), key=order.__getitem__)
+            tensor = self._tensors[name]
             if not tensor.permute(order).is_contiguous():
                 self._tensors[name] = (
                     as_integers(tensor).permute(order).contiguous().view(tensor.dtype).permute(inverse)
@@ -87,10 +89,14 @@ class _Rebuilder:
                     raise
         if self._classes is None:
             return placeholder(kind)  # Not even pickle could hold it.
-        cls, missing = self._classes.find(kind), self._classes.missing
-        attributes, whole, missing_before = {}, {}, len(missing)
+        cls = self._classes.find(kind)
+        missing = self._classes.missing
+        attributes = {}
+        whole = {}
+        missing_before = len(missing)
         for key, node in items:
-            name, count = self.decode(key), len(missing)
+            name = self.decode(key)
+            count = len(missing)
             attributes[name] = self.decode(node)
             if len(missing) == count:
                 whole[name] = attributes[name]

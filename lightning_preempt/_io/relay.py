@@ -14,12 +14,14 @@ class Relay:
     """In each round, every rank sends one file and receives those of all the others."""
 
     def __init__(self, ranks: Ranks, largest_file: int) -> None:
-        self._ranks, self._width = ranks, max(1, min(largest_file, TABLE_BYTES // ranks.size))
+        self._ranks = ranks
+        self._width = max(1, min(largest_file, TABLE_BYTES // ranks.size))
         self._memory = np.empty(ranks.size * self._width, np.uint8)
 
     def pass_on(self, files: Sequence[Sequence[memoryview]]) -> None:
         """Takes the buffers of each rank's file, in the order of the ranks. This rank's own are filled already."""
-        ranks, longest = self._ranks, max(sum(map(len, buffers)) for buffers in files)
+        ranks = self._ranks
+        longest = max(sum(map(len, buffers)) for buffers in files)
         for start in range(0, longest, self._width):
             width = min(self._width, longest - start)
             table = self._memory[: ranks.size * width].reshape(ranks.size, width)

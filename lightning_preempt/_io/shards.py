@@ -75,13 +75,15 @@ class ShardCopier:
     """Makes one rank's copy, save after save, in one buffer."""
 
     def __init__(self, ranks: Ranks) -> None:
-        self._ranks, self._buffer = ranks, StagingBuffer()
+        self._ranks = ranks
+        self._buffer = StagingBuffer()
         self._common: Collection[str] = ()  # At the last save.
         self._layout: _Layout | None = None
 
     def copy(self, state: FlatState, parameters: Iterable[torch.Tensor], *, defer: bool) -> RankShards:
         """Every rank must call this. Afterwards the live state may change, and with `defer` once it is fenced."""
-        ranks, tensors = self._ranks, state.tensors
+        ranks = self._ranks
+        tensors = state.tensors
         if ranks.size == 1 and not all(part.is_whole for part in state.parts.values()):
             raise ConfigurationError(
                 "One process cannot save a DTensor alone. Use PreemptCheckpoint, or full_tensor()."
@@ -148,7 +150,9 @@ def _lay_out(
             kind = "part" if name in state.parts else "shared" if name in common else "private"
             # A shard is spared its upload only if nothing in it changes, and adapters and buffers tend to be small.
             groups[kind, name not in frozen, tensor.nbytes < _SMALL_BYTES][name] = tensor
-    files, counts, shared_pieces = dict[str, list[PlannedPiece]](), Counter[str](), list[PlannedPiece]()
+    files = dict[str, list[PlannedPiece]]()
+    counts = Counter[str]()
+    shared_pieces = list[PlannedPiece]()
     for (kind, _, _), tensors in sorted(groups.items(), key=lambda item: item[0]):
         is_divided = kind == "shared" and ranks.size > 1
         for pieces in plan_shards(tensors, ranks.rank, ranks.size) if is_divided else plan_shards(tensors):

@@ -59,7 +59,8 @@ class StagedShard:
         """Whether the named tensors are. Read as integers, NaN and infinity are the largest values of either sign."""
         for (piece, start), dtype in zip(self.positions(), self.dtypes, strict=True):
             if piece.tensor in tensors and (infinity := _INFINITY_BITS.get(dtype)):
-                data, sign = self.data[start : start + piece.size], 1 << (8 * piece.itemsize - 1)
+                data = self.data[start : start + piece.size]
+                sign = 1 << (8 * piece.itemsize - 1)
                 positive, negative = (int(np.frombuffer(data, f"{kind}{piece.itemsize}").max()) for kind in "iu")
                 if positive >= infinity + or_infinite or negative >= sign + infinity + or_infinite:
                     return False
@@ -96,8 +97,12 @@ class StagingBuffer:
         """Copies all but the `deferred`, and returns those copies undone. The result is valid until the next call."""
         sizes = [sum(piece.size for piece in pieces) for pieces in shards]
         self._reserve(sum(sizes) + _ALIGNMENT * len(shards))
-        whole, address, start = torch.from_numpy(self._memory), self._memory.ctypes.data, 0
-        staged, now, later = [], Copies(), Copies()
+        whole = torch.from_numpy(self._memory)
+        address = self._memory.ctypes.data
+        start = 0
+        staged = []
+        now = Copies()
+        later = Copies()
         for pieces, size in zip(shards, sizes, strict=True):
             sources = [tensors[piece.tensor] for piece in pieces]
             staged.append(

@@ -108,7 +108,8 @@ class Writer:
         save.note_commit()
 
     def _upload(self, shards: RankShards, folder: Store, save: PendingSave, stored: _Sources) -> _UploadReport:
-        replicas, shared = shards.deferred.verify() if shards.deferred else 0, shards.table(is_shared=True)
+        replicas = shards.deferred.verify() if shards.deferred else 0
+        shared = shards.table(is_shared=True)
         report = _UploadReport(
             shards.table(is_shared=False), {name: shared[name] for name in shards.parts}, replicas=replicas
         )
@@ -139,7 +140,8 @@ class Writer:
             source = sources.get(content)
             version = (source and _copy(source, folder, file, content)) or folder.put(file, *chunks)
             if version and content.size >= MIN_COPY_BYTES:
-                stored[content], report.versions[file] = _CopySource(folder, file, version), version
+                stored[content] = _CopySource(folder, file, version)
+                report.versions[file] = version
             save.note_stored(content.size / total)
 
         in_parallel(in_turn, [*shards.shards, names.state_file(self._ranks.rank)], PARALLEL_REQUESTS)

@@ -25,7 +25,8 @@ class ModelCheckpointFiles(ArtifactSource):
 
     def __init__(self, trainer: Trainer, callback: "ModelCheckpoint", patches: Patches) -> None:
         super().__init__(f"checkpoints:{callback.state_key}", str(callback.dirpath))
-        self._trainer, self._callback = trainer, callback
+        self._trainer = trainer
+        self._callback = callback
         self._written: set[str] = set()  # Not the whole folder, which other runs may share.
         around_writes(callback, patches, self._writing)
 
@@ -69,7 +70,8 @@ class CsvHistory(ArtifactSource):
 
     def __init__(self, number: int, logger: "CSVLogger") -> None:
         super().__init__(f"csv:{number}", logger.log_dir)
-        self._logger, self._path = logger, os.path.join(self.folder, "metrics.csv")
+        self._logger = logger
+        self._path = os.path.join(self.folder, "metrics.csv")
 
     def files(self) -> list[str]:
         self._logger.save()
@@ -118,7 +120,8 @@ def move_top_k(checkpoint: StateTree, callback: "ModelCheckpoint") -> None:
     state = checkpoint.get("callbacks", {}).get(callback.state_key)
     if not state:
         return
-    before, now = state["dirpath"], str(callback.dirpath)
+    before = state["dirpath"]
+    now = str(callback.dirpath)
 
     def moved(path: str) -> str:
         return os.path.join(now, os.path.relpath(path, before)) if path and Path(path).is_relative_to(before) else path

@@ -36,7 +36,8 @@ class TrackedLoaders(NotPickled):
     """What Lightning's fetcher takes for its CombinedLoader. The real one keeps showing the user's loaders."""
 
     def __init__(self, combined: "CombinedLoader", baseline: Baseline, patches: Patches) -> None:
-        self.combined, loaders = combined, named_loaders("train", combined)
+        self.combined = combined
+        loaders = named_loaders("train", combined)
         self.positions = [position_for(loader, name, baseline, patches) for name, loader in loaders.items()]
         self._fetcher: _PrefetchDataFetcher
         self._resume_at: EpochPosition | None = None
@@ -49,7 +50,8 @@ class TrackedLoaders(NotPickled):
         with Patches() as patches:
             self.replace_loaders(patches)
             iter(self.combined)
-        position, self._resume_at = self._resume_at, None
+        position = self._resume_at
+        self._resume_at = None
         if position:
             vars(self.combined._iterator).update(position["mode"])
             for each, generators in zip(self.positions, position["generators"], strict=True):
@@ -102,7 +104,8 @@ class TrackedLoaders(NotPickled):
             each.resume_at(saved)
         self._resume_at = position
         iter(self._fetcher)
-        self._fetcher.fetched, self._fetcher.done = position["fetched"], position["done"]
+        self._fetcher.fetched = position["fetched"]
+        self._fetcher.done = position["done"]
 
     def reshard(self, position: EpochPosition) -> int | None:
         """Goes on with just the samples not yet trained on, and tells how many batches of the epoch count as done.

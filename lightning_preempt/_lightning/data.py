@@ -61,7 +61,9 @@ class _LoaderSetup:
     def __init__(self, trainer: Trainer, script: Script, loop: "_FitLoop | _EvaluationLoop", stage: str) -> None:
         self.inputs: LoaderInputs | None = None
         self.awaiting_resume = False  # Then the loaders are made from `inputs`, once.
-        self._trainer, self._loop, self._stage = trainer, loop, stage
+        self._trainer = trainer
+        self._loop = loop
+        self._stage = stage
         self._script = script
         self.made: Description = {}  # In this attempt.
         self._repeated: object = None
@@ -141,13 +143,16 @@ class DataState:
         self._shape: LoaderShape = {}  # Of the training loaders, as they were made.
         self._saved: SavedData | None = None  # From `expect` to `unpause`.
         self._description_then: Description = {}
-        self._trainer, self._script = trainer, script
-        self._fit_loop, self._val_loop = trainer.fit_loop, trainer.fit_loop.epoch_loop.val_loop
+        self._trainer = trainer
+        self._script = script
+        self._fit_loop = trainer.fit_loop
+        self._val_loop = trainer.fit_loop.epoch_loop.val_loop
         self._train = _LoaderSetup(trainer, script, self._fit_loop, "train")
         self._val = _LoaderSetup(trainer, script, self._val_loop, "val")
         self._tracked: TrackedLoaders | None = None
         self._val_trackers: list[LoaderTracker] = []
-        self._train_patches, self._val_patches = patches.enter_context(Patches()), patches.enter_context(Patches())
+        self._train_patches = patches.enter_context(Patches())
+        self._val_patches = patches.enter_context(Patches())
         patches.wrap(self._fit_loop, "setup_data", self._set_up_training)
         patches.wrap(self._val_loop, "setup_data", self._set_up_validation)
 
@@ -253,7 +258,8 @@ class DataState:
 
     def _set_up_training(self, set_up: Callable[[], None]) -> None:
         """Lightning makes the loaders and starts on them in one call. We step in at the one method in between."""
-        before, patches = self._tracked, Patches()
+        before = self._tracked
+        patches = Patches()
 
         def track(load_states: Callable[[], None]) -> None:
             load_states()

@@ -110,5 +110,6 @@ def _silence(kind: Any, plan: Plan) -> None:
     for name in _LOGGER_METHODS:
         setattr(kind, name, lambda *args, **kwargs: None)
     kind.experiment = MagicMock(dir=str(plan.machine), id="rehearsal")
-    kind.name, kind.version = "rehearsal", 0
+    kind.name = "rehearsal"
+    kind.version = 0
     kind.save_dir = kind.log_dir = str(plan.machine)

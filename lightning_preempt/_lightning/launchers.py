@@ -23,7 +23,8 @@ def replace_signal_handlers(trainer: Trainer, patches: Patches, monitor: Preempt
 
     Both also come only after the restore, and ours listen from now on.
     """
-    connector, environment = trainer._signal_connector, trainer._accelerator_connector.cluster_environment
+    connector = trainer._signal_connector
+    environment = trainer._accelerator_connector.cluster_environment
     requeue = getattr(environment, "requeue_signal", None) if getattr(environment, "auto_requeue", False) else None
     has_owner = requeue and signal.getsignal(requeue) not in (None, signal.SIG_DFL)  # Such as submitit.
     monitor.listen(None if has_owner else requeue)
@@ -70,7 +71,9 @@ def allow_saved_config(trainer: Trainer, ranks: Ranks, has_earlier_attempt: Call
     ]
     if not (savers := [saver for saver in savers if not saver.overwrite]):
         return
-    first, log_dir = savers[0], trainer.log_dir  # Every rank must ask for it.
+    # Every rank must ask for it.
+    first = savers[0]
+    log_dir = trainer.log_dir
 
     def has_saved_same_config() -> bool:
         with suppress(Exception), fsspec.open(os.path.join(str(log_dir), first.config_filename), "rt") as file:

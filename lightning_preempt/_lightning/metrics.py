@@ -111,7 +111,8 @@ def send_to_loggers(trainer: Trainer, values: Mapping[str, float]) -> None:
 
 
 def _capture_result(result: "_ResultMetric") -> SavedResult:
-    meta, sync = result.meta, result.meta.sync
+    meta = result.meta
+    sync = result.meta.sync
     fields = {field.name: getattr(meta, field.name) for field in dataclasses.fields(meta) if field.name != "_sync"}
     return {
         "meta": {**fields, "reduce_fx": meta.reduce_fx.__name__},

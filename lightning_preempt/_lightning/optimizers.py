@@ -236,7 +236,8 @@ class Optimizers:
 
     def _match_schedulers(self, saved: SavedOptimizers) -> bool:
         """Likewise, for a scheduler whose state_dict holds all that it is."""
-        trainer, live = self._trainer, self._strategy.optimizers()
+        trainer = self._trainer
+        live = self._strategy.optimizers()
         if not self._has_schedulers(saved):
             kinds: list[Any] = [self._script.classes().find(each["cls"]) for each in saved["schedulers"]]
             if not all(getattr(kind, "state_dict", None) is LRScheduler.state_dict for kind in kinds):

@@ -72,7 +72,9 @@ class Witness(Callback):
     """Reports every batch, carries out the plan's interruption, and holds the script still at the end."""
 
     def __init__(self, trainer: Trainer, settings: Settings, plan: Plan, fit: FitLoop | None) -> None:
-        self._trainer, self._plan, self._fit = trainer, plan, fit
+        self._trainer = trainer
+        self._plan = plan
+        self._fit = fit
         self._began: float | None = time.monotonic()  # Until the start is reported.
         self._strategy = adapter_for(trainer)
         self._recorder = StepRecorder(trainer, self._strategy, settings.exclude_state, Patches())
@@ -144,7 +146,8 @@ class Witness(Callback):
         self._recorder.record_next(self._fingerprint.update, self._fingerprint.update, until_optimizer_step=False)
 
     def _interrupt_if_due(self) -> None:
-        due, attempt = self._plan.interruption, self._fit and self._fit.session.attempt
+        due = self._plan.interruption
+        attempt = self._fit and self._fit.session.attempt
         if due and attempt and self._batches >= due.batches and self._steps_at_interruption is None:
             self._steps_at_interruption = self._steps
             if due.signal == "SIGTERM":
@@ -155,14 +158,16 @@ class Witness(Callback):
                 attempt.policy.request.is_open = True
 
     def _is_done(self) -> bool:
-        plan, interrupted_at = self._plan, self._steps_at_interruption
+        plan = self._plan
+        interrupted_at = self._steps_at_interruption
         if interrupted_at is not None and self._steps >= interrupted_at + _STEPS_BEFORE_KILL:
             return True
         return self._steps >= plan.steps if plan.batches is None else self._batches >= plan.batches
 
     def _report_start(self) -> None:
         if self._began is not None:
-            seconds, self._began = time.monotonic() - self._began, None
+            seconds = time.monotonic() - self._began
+            self._began = None
             event: Event = {"kind": "start", "ranks": self._trainer.world_size, "restoring_seconds": seconds}
             self._report({**event, "weights": self._weights()})
 
@@ -183,7 +188,8 @@ class Witness(Callback):
             return None
         attempt.manager.wait()
         attempt.check.wait()
-        status, totals = attempt.manager.status(), attempt.policy.totals()
+        status = attempt.manager.status()
+        totals = attempt.policy.totals()
         if status.failure:
             raise status.failure
         if not status.committed or self._trainer.global_rank > 0:

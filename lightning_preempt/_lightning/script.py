@@ -58,7 +58,8 @@ class Script:
         with_lightnings: bool = False,
     ) -> ObjectState:
         """Those of Lightning's own callbacks that have a state_dict count only `with_lightnings`."""
-        trainer, roots = self._trainer, self.roots(with_lightnings=with_lightnings)
+        trainer = self._trainer
+        roots = self.roots(with_lightnings=with_lightnings)
         self.scope.fence = {*map(id, roots.values()), *map(id, trainer.callbacks)}
         format_1 = {
             "loaders": list((loaders or {}).values()),
@@ -68,7 +69,8 @@ class Script:
         return ObjectState(self.baseline, {**(loaders or {}), **roots}, format_1, streams)
 
     def roots(self, *, with_lightnings: bool = False) -> dict[str, object]:
-        trainer, counts = self._trainer, Counter[str]()
+        trainer = self._trainer
+        counts = Counter[str]()
         roots: dict[str, object] = {
             "module": trainer.lightning_module,
             "datamodule": trainer.datamodule,

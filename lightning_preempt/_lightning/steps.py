@@ -95,14 +95,17 @@ class StepRecorder(NotPickled):
     """
 
     def __init__(self, trainer: Trainer, strategy: StrategyAdapter, exclude: tuple[str, ...], patches: Patches) -> None:
-        self._trainer, self._strategy, self._patches = trainer, strategy, patches.enter_context(Patches())
+        self._trainer = trainer
+        self._strategy = strategy
+        self._patches = patches.enter_context(Patches())
         self._excluded = [pattern for pattern in exclude if pattern.startswith("batch")]
         self._requests: list[_Request] = []
 
     def record_next(self, on_batch: Listener, on_step: Listener, *, until_optimizer_step: bool = True) -> None:
         """`on_batch` gets what is known once the next batch is fetched, and `on_step` what the step adds to that."""
         if not self._requests:
-            trainer, epoch_loop = self._trainer, self._trainer.fit_loop.epoch_loop
+            trainer = self._trainer
+            epoch_loop = self._trainer.fit_loop.epoch_loop
             self._patches.wrap(trainer.precision_plugin, "convert_input", self._convert_input)
             self._patches.wrap(trainer.strategy, "backward", self._backward)
             for optimization in (epoch_loop.automatic_optimization, epoch_loop.manual_optimization):
@@ -159,7 +162,8 @@ class StepRecorder(NotPickled):
 
     @_harmless
     def _note_batch(self, batch: object) -> None:
-        trainer, device = self._trainer, self._trainer.strategy.root_device
+        trainer = self._trainer
+        device = self._trainer.strategy.root_device
         trained = [each for each in self._strategy.stepped_tensors() if each.requires_grad]
         states = {**generators.capture_globals(), "the accelerator": generators.capture_device(device)}
         fingerprint: Fingerprint = {
@@ -195,7 +199,8 @@ class StepRecorder(NotPickled):
         return counters
 
     def _tolerance(self) -> float:
-        trainer, precision = self._trainer, str(self._trainer.precision)
+        trainer = self._trainer
+        precision = str(self._trainer.precision)
         dtypes = {each.dtype for each in trainer.lightning_module.parameters() if each.is_floating_point()}
         if "bf16" in precision or "engine" in precision:
             dtypes.add(torch.bfloat16)

@@ -47,7 +47,8 @@ class Wandb(Tracker):
 
     def join(self, run: str) -> bool:
         options = self.logger._wandb_init
-        before, self.logger._id = dict(options), run
+        before = dict(options)
+        self.logger._id = run
         options.update(id=run, resume="allow")
         try:
             self.logger.experiment  # noqa: B018  (It starts the run.)
@@ -88,7 +89,9 @@ class _JoinedMlflowRun:
     """Keeps a client from logging again what the run has. For the client's life, since `test` logs parameters too."""
 
     def __init__(self, client: Any, stored: Any) -> None:
-        self._client, self._id, self._parameters = client, stored.info.run_id, stored.data.params
+        self._client = client
+        self._id = stored.info.run_id
+        self._parameters = stored.data.params
         self._last_steps = {metric.key: metric.step for metric in stored.data.to_proto().metrics}
         self._histories: dict[str, set[tuple[int, float]]] = {}
         self._is_finished = stored.info.status == "FINISHED"  # Until something is added: the launch may be refused.

@@ -21,7 +21,8 @@ def check_access(job: Store, dirpath: str, ranks: Ranks) -> None:
             f"Creating {printable(dirpath)}, which did not exist. If it should be a mount, the mount is missing, "
             "and checkpoints will not outlive this machine."
         )
-    probes, token = (job / names.PROBES).with_few_retries(), secrets.token_hex(8)
+    probes = (job / names.PROBES).with_few_retries()
+    token = secrets.token_hex(8)
     tokens = ranks.gather(token)
     written = False
 

@@ -69,7 +69,8 @@ class CheckpointManager:
         self.pending: PendingSave | None = None  # The latest save.
         self._status_before = AttemptStatus()  # Without that save.
         self._last_summary: Summary = {}  # Of the checkpoint that was last loaded or committed.
-        self._has_warned_of_code = self._has_warned_of_progress = False
+        self._has_warned_of_code = False
+        self._has_warned_of_progress = False
         self._launch: str | None = None  # Rank 0's record, until the claim.
         self._tidying: Future[None] | None = None
         self._deferred: DeferredCopy | None = None
@@ -90,13 +91,15 @@ class CheckpointManager:
 
         Until that training has a checkpoint of its own, it takes one of training `goes_on_from`.
         """
-        settings, self.fit = self._settings, fit
+        settings = self._settings
+        self.fit = fit
         if not settings.auto_resume:
             self.search = SearchResult(self._ranks.on_first(self.job.history))
             return None
 
         def launch() -> History:
-            history, self._launch = self.job.history(), self._launch or self.job.record_launch()
+            history = self.job.history()
+            self._launch = self._launch or self.job.record_launch()
             self._report_progress(history)  # Now, since a crash loop may end in the load.
             return history
 
@@ -170,7 +173,8 @@ class CheckpointManager:
 
     def fence(self) -> bool:
         """Waits for the rest of a deferred copy, and tells whether there was one."""
-        deferred, self._deferred = self._deferred, None
+        deferred = self._deferred
+        self._deferred = None
         if deferred:
             deferred.fence()
         return deferred is not None
@@ -229,7 +233,9 @@ class CheckpointManager:
         finally:
             if self.pending:
                 self.pending.cancel()
-                self._status_before, self.pending = self.status(), None  # One that never started holds the copy.
+                # One that never started holds the copy.
+                self._status_before = self.status()
+                self.pending = None
             self._deferred = None
             self._io.release()
             if self._tidying:

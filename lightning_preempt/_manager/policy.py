@@ -45,16 +45,23 @@ class SavePolicy:
         notice: tuple[float, str] | None,
         request: SaveRequest | None = None,
     ) -> None:
-        self._every, self._notice = settings.every_n_train_steps, notice
+        self._every = settings.every_n_train_steps
+        self._notice = notice
         self._is_automatic = not (settings.every_n_train_steps or settings.interval_seconds)
         self._interval = MIN_AUTOMATIC_SECONDS if self._is_automatic else settings.interval_seconds
         self._began = self._last_save_at = self._last_committed_at = self._last_step_at = time.monotonic()
-        self._trained_before, self._last_saved_step = trained_before, step
-        self._saves, self._saving_seconds = 0, 0.0
-        self._stall_seconds = self._announced_interval = 0.0
+        self._trained_before = trained_before
+        self._last_saved_step = step
+        self._saves = 0
+        self._saving_seconds = 0.0
+        self._stall_seconds = 0.0
+        self._announced_interval = 0.0
         self._last_commit: CheckpointName | None = None
-        self._idle, self._busy = _Pace(), _Pace()  # Without and with an upload under way.
-        self._is_uploading, self.request = False, request or SaveRequest()
+        # Without and with an upload under way.
+        self._idle = _Pace()
+        self._busy = _Pace()
+        self._is_uploading = False
+        self.request = request or SaveRequest()
         self.last_step_seconds = 0.0
 
     @property
@@ -76,22 +83,29 @@ class SavePolicy:
         return (has_failed and waited >= RETRY_SECONDS) or (self._interval is not None and waited >= self._interval)
 
     def note_step(self, *, is_uploading: bool, is_typical: bool) -> None:
-        now, pace = time.monotonic(), self._busy if self._is_uploading else self._idle
+        now = time.monotonic()
+        pace = self._busy if self._is_uploading else self._idle
         self.last_step_seconds = now - self._last_step_at
         if is_typical:
-            pace.seconds, pace.steps = pace.seconds + now - self._last_step_at, pace.steps + 1
-        self._last_step_at, self._is_uploading = now, is_uploading
+            pace.seconds = pace.seconds + now - self._last_step_at
+            pace.steps = pace.steps + 1
+        self._last_step_at = now
+        self._is_uploading = is_uploading
 
     def note_save(self, step: int | None, stall_seconds: float) -> None:
-        self._last_save_at, self._stall_seconds = time.monotonic(), stall_seconds
-        self._saves, self._saving_seconds = self._saves + 1, self._saving_seconds + stall_seconds
-        self._last_step_at, self._is_uploading = self._last_save_at, True
+        self._last_save_at = time.monotonic()
+        self._stall_seconds = stall_seconds
+        self._saves = self._saves + 1
+        self._saving_seconds = self._saving_seconds + stall_seconds
+        self._last_step_at = self._last_save_at
+        self._is_uploading = True
         if step is not None:
             self._last_saved_step = step
 
     def note_fence(self, seconds: float) -> None:
         """The optimizer's step has waited this long for the rest of the copy."""
-        self._stall_seconds, self._saving_seconds = self._stall_seconds + seconds, self._saving_seconds + seconds
+        self._stall_seconds = self._stall_seconds + seconds
+        self._saving_seconds = self._saving_seconds + seconds
         self._last_step_at += seconds
 
     def note_status(self, status: AttemptStatus) -> dict[str, float] | None:
@@ -101,7 +115,8 @@ class SavePolicy:
         durable_seconds = self._stall_seconds + status.upload_seconds
         # Of the checkpoint that this one replaced: the most work that a kill could have cost.
         age = self._last_save_at + status.upload_seconds - self._last_committed_at
-        self._last_commit, self._last_committed_at = status.committed, self._last_save_at
+        self._last_commit = status.committed
+        self._last_committed_at = self._last_save_at
         if self._notice and durable_seconds > self._notice[0]:
             log.warning(
                 f"A save takes {format_duration(durable_seconds)}, and {self._notice[1]} gives "
@@ -117,7 +132,8 @@ class SavePolicy:
         lifetime = seconds_between_preemptions(self.trained_seconds, attempts)
         lost = slowdown(self._busy.seconds, self._busy.steps, self._idle.seconds, self._idle.steps)
         cost = self._stall_seconds + min(lost, upload_seconds)
-        self._idle, self._busy = _Pace(), _Pace()
+        self._idle = _Pace()
+        self._busy = _Pace()
         self._interval = automatic_interval(cost, upload_seconds, lifetime)
         if not 0.5 < self._announced_interval / self._interval < 2:
             self._announced_interval = self._interval

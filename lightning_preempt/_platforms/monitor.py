@@ -27,7 +27,8 @@ class PreemptionMonitor:
         self.poller = Poller(cloud) if cloud else None
         self._requeue_signal: int | None = None
         self._notices_saved = 0
-        self._heard, self._heard_at = PreemptionLevel.NONE, math.inf
+        self._heard = PreemptionLevel.NONE
+        self._heard_at = math.inf
 
     def listen(self, requeue_signal: int | None) -> None:
         self._requeue_signal = requeue_signal
@@ -50,7 +51,8 @@ class PreemptionMonitor:
 
     def hear(self, level: PreemptionLevel) -> None:
         """Another rank has had a signal."""
-        self._heard, self._heard_at = max(level, self._heard), min(time.monotonic(), self._heard_at)
+        self._heard = max(level, self._heard)
+        self._heard_at = min(time.monotonic(), self._heard_at)
 
     def note_save(self) -> None:
         self._notices_saved = self.poller.count if self.poller else 0

@@ -28,7 +28,8 @@ class _MetadataService:
     """A client for one cloud's metadata address."""
 
     def __init__(self, address: str, timeout: float) -> None:
-        self._address, self._timeout = address, timeout
+        self._address = address
+        self._timeout = timeout
         self.cached: str | None = None  # The machine's name on Azure, the session token on AWS.
 
     def ask(self, path: str, headers: Mapping[str, str], method: str = "GET") -> tuple[int, str]:
@@ -62,7 +63,8 @@ def _azure(service: _MetadataService) -> Notice | None:
 
 
 def _gcp(service: _MetadataService) -> Notice | None:
-    headers, root = {"Metadata-Flavor": "Google"}, "/computeMetadata/v1/instance"
+    headers = {"Metadata-Flavor": "Google"}
+    root = "/computeMetadata/v1/instance"
     if service.read(f"{root}/preempted", headers) == "TRUE":
         return Notice("Compute Engine is preempting this machine", 30)
     if service.read(f"{root}/maintenance-event", headers) == "TERMINATE_ON_HOST_MAINTENANCE":

@@ -67,10 +67,12 @@ class Peers:
     def wait(self, is_ready: Callable[[], bool], ranks: Sequence[int], seconds: float | None = None) -> None:
         """Polls, since a blocking read would lock the rendezvous store against this process's other threads."""
         began = checked = time.monotonic()
-        limit, silence = seconds or self._seconds, dict[int, tuple[int, int]]()
+        limit = seconds or self._seconds
+        silence = dict[int, tuple[int, int]]()
         while not is_ready():
             if (now := time.monotonic()) - checked > BEAT_SECONDS:
-                checked, problem = now, self._find_lost(ranks, silence)
+                checked = now
+                problem = self._find_lost(ranks, silence)
                 if problem and not is_ready():
                     raise RankLostError(f"{problem}, so rank {self._rank} stops waiting for it. See that rank's log.")
             if now - began > limit:

@@ -110,7 +110,8 @@ class TrainingIdentity:
 
     def other_changes(self) -> list[str]:
         """In the optimizers' settings, the data, and the seed and starting weights of a script that seeds itself."""
-        stored, now = self.stored, self.record
+        stored = self.stored
+        now = self.record
         if not stored or "ranks" not in stored:
             return []
         seeded = stored["is_seeded"] and now["is_seeded"]

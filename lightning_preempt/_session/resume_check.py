@@ -30,7 +30,10 @@ class ResumeCheck:
     def __init__(
         self, recorder: StepRecorder, choices: dict[str, str], job: Job, attempt: Attempt, ranks: Ranks
     ) -> None:
-        self._recorder, self._choices, self._attempt, self._ranks = recorder, choices, attempt, ranks
+        self._recorder = recorder
+        self._choices = choices
+        self._attempt = attempt
+        self._ranks = ranks
         self._job = Job(job.store.with_few_retries().reporting_retries(lambda: None))  # Its failures are no outage.
         self._fingerprints = FingerprintStore(self._job.store)
         self._writes: list[Future[None]] = []
@@ -38,7 +41,8 @@ class ResumeCheck:
 
     def expect(self, name: CheckpointName, edits: list[str], *, is_resized: bool) -> None:
         """This attempt has resumed from `name`, and the user has made `edits` since."""
-        before, now = Fingerprint() if is_resized else self._read(name), Fingerprint()
+        before = Fingerprint() if is_resized else self._read(name)
+        now = Fingerprint()
         if not any(self._ranks.gather(bool(before))):
             self._report(verdict.unchecked(name.step, is_resized=is_resized))
             return
@@ -54,7 +58,8 @@ class ResumeCheck:
 
     def conclude(self) -> None:
         """Every rank must call this at the same boundary, once a whole step has run."""
-        conclude, self._conclude = self._conclude, None
+        conclude = self._conclude
+        self._conclude = None
         if conclude:
             conclude()
 
@@ -79,7 +84,8 @@ class ResumeCheck:
         self.wait()
 
     def wait(self, seconds: float = WRITE_SECONDS) -> None:
-        writes, self._writes = self._writes, []
+        writes = self._writes
+        self._writes = []
         wait(writes, seconds)
 
     def _read(self, name: CheckpointName) -> Fingerprint:

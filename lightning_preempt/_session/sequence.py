@@ -72,7 +72,8 @@ class PlaceInSequence:
             lambda: self._follow(self._read().get(self._url), record["is_seeded"])
         )
         self.number = self._now["number"]
-        record["parameters"], record["starting_weights"] = self._now["parameters"], self._now["starting_weights"]
+        record["parameters"] = self._now["parameters"]
+        record["starting_weights"] = self._now["starting_weights"]
 
     def note_checkpoint(self, name: CheckpointName) -> None:
         self._now["stored_as"] = name.fit
@@ -122,7 +123,8 @@ class PlaceInSequence:
 
     def _write(self) -> None:
         if self._is_first_rank:
-            self._read()[self._url], _models[self._url] = self._now, self._training.module
+            self._read()[self._url] = self._now
+            _models[self._url] = self._training.module
             if self._file:
                 self._file.write_text(json.dumps(_earlier))
 

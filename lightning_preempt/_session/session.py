@@ -85,7 +85,10 @@ class Session:
 
         Without one, it returns `warm_start` if that is the URL of one of ours. The driver then loads the result.
         """
-        training, manager, settings, ranks = self._training, self.manager, self.settings, self._ranks
+        training = self._training
+        manager = self.manager
+        settings = self.settings
+        ranks = self._ranks
         outline = training.outline()
         self._identity = TrainingIdentity(training, outline, settings, self._conditions, ranks.size)
         self._sequence = PlaceInSequence(training, outline, settings, ranks, self._identity.record, self._launcher)
@@ -193,7 +196,10 @@ class Session:
             raise SystemExit(self.settings.exit_code) from None
 
     def _claim(self, report: Report | None) -> None:
-        training, manager, settings, ranks = self._training, self.manager, self.settings, self._ranks
+        training = self._training
+        manager = self.manager
+        settings = self.settings
+        ranks = self._ranks
         self.monitor.signals.reclaim()
         record: AttemptStart = {
             "step": training.step,

@@ -139,7 +139,8 @@ class TrainingState:
 
     def restore(self, *, trains_on: bool) -> Report | None:
         """Layers, weights, optimizers, the position in the data, attributes, the other parts, generators."""
-        saved, self._saved = self._saved, None
+        saved = self._saved
+        self._saved = None
         if saved is None:
             return None
         training = self.training

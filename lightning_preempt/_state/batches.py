@@ -37,8 +37,10 @@ class _Field:
     """Takes in one field's values. Floats are kept apart, since only they can be rounded otherwise."""
 
     def __init__(self) -> None:
-        self.floats, self.others = xxhash.xxh3_64(), xxhash.xxh3_64()
-        self.columns, self.count = np.zeros(_COLUMNS), 0
+        self.floats = xxhash.xxh3_64()
+        self.others = xxhash.xxh3_64()
+        self.columns = np.zeros(_COLUMNS)
+        self.count = 0
 
     def add(self, leaf: Leaf) -> None:
         if isinstance(leaf, str | bytes):
@@ -69,13 +71,16 @@ def digest_batch(batch: object, is_excluded: Callable[[str], bool] = lambda name
     for name, leaf in itertools.islice(_leaves(batch, "batch", _MAX_FIELD_DEPTH, ()), _MAX_VALUES):
         fields[name].add(leaf)
     digest: BatchDigest = {"fields": {}, "names": {}, "sketch": []}
-    sketch, count = np.zeros(2), 0
+    sketch = np.zeros(2)
+    count = 0
     for name, field in fields.items():
         key = xxhash.xxh32_hexdigest(ascii(name).encode())
-        digest["names"][key], digest["fields"][key] = name, []
+        digest["names"][key] = name
+        digest["fields"][key] = []
         if not is_excluded(name):
             digest["fields"][key] = [field.floats.hexdigest(), field.others.hexdigest()]
-            sketch, count = sketch + field.sketch(int(key, 16) % 10_000), count + field.count
+            sketch = sketch + field.sketch(int(key, 16) % 10_000)
+            count = count + field.count
     digest["sketch"] = sketch.tolist() if count >= _FEWEST_FLOATS else []
     return digest
 

@@ -21,7 +21,8 @@ class DdpState:
     """DDP regroups its gradients after the first step. From three ranks up, that decides the order of summation."""
 
     def __init__(self, wrapped_model: Callable[[], torch.nn.Module | None], ranks: int) -> None:
-        self._wrapped_model, self._ranks = wrapped_model, ranks
+        self._wrapped_model = wrapped_model
+        self._ranks = ranks
         self._order: list[str] | None = None
 
     def capture(self) -> SavedDdp | None:

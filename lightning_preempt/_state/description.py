@@ -81,21 +81,24 @@ def describe_data(loaders: Mapping[str, Any], scope: Scope, *, by_content: bool)
 
 
 def describe_numbers(arrays: Sequence[Any]) -> list[float]:
-    size = total = 0.0
+    size = 0.0
+    total = 0.0
     for array in arrays:
         values = sample(array)
         values = values.detach().cpu() if isinstance(values, torch.Tensor) else values
         if isinstance(values, torch.Tensor) or values.dtype.kind in "biuf":
             flat = np.asarray(values.real.double() if isinstance(values, torch.Tensor) else values, np.float64).ravel()
             flat = np.nan_to_num(flat, posinf=0, neginf=0) * np.cos(np.arange(len(flat)))  # So that the order counts.
-            size, total = size + float(np.linalg.norm(flat)), total + float(flat.sum())
+            size = size + float(np.linalg.norm(flat))
+            total = total + float(flat.sum())
     return [size, total]
 
 
 def differences(before: Mapping[str, Any], now: Mapping[str, Any], *, in_both: bool = False) -> list[str]:
     found = []
     for name in [name for name in before if name in now] if in_both else {**before, **now}:
-        old, new = before.get(name, "absent"), now.get(name, "absent")
+        old = before.get(name, "absent")
+        new = now.get(name, "absent")
         if isinstance(old, list) and isinstance(new, list):
             found += [] if is_close(old, new) else [f"{name} holds other values"]
         elif old != new and isinstance(old, str) and isinstance(new, str):

@@ -81,7 +81,8 @@ def capture(optimizer: Optimizer, groups: Groups, order: Mapping[str, int], rank
 
 def put_back(optimizer: Optimizer, groups: Groups, order: Mapping[str, int], saved: dict[str, Any]) -> bool:
     """Into the tensors that are there, if any are. Tells whether `saved` is of these parameters."""
-    names, stored = layout(groups, order), [group["params"] for group in saved["param_groups"]]
+    names = layout(groups, order)
+    stored = [group["params"] for group in saved["param_groups"]]
     if list(map(len, names)) != list(map(len, stored)):
         return False
     if "partition" in saved:
@@ -148,7 +149,8 @@ def _assembled(holder: Holder, states: list[dict[str, Any]], live: dict[str, Any
         live, {key: first[key] for key in first.keys() - elementwise}, holder.tensor, group
     )
     for key in elementwise:
-        target, like = live.get(key), first[key]
+        target = live.get(key)
+        like = first[key]
         if not (isinstance(target, torch.Tensor) and (target.shape, target.dtype) == (holder.tensor.shape, like.dtype)):
             target = torch.zeros_like(holder.tensor, dtype=like.dtype)
         for member, state in zip(holder.members, states, strict=True):

@@ -25,10 +25,12 @@ class ModuleState:
     """What is frozen or in eval mode, and the gradients where `has_gradients` says that they matter."""
 
     def __init__(self, module: torch.nn.Module, has_gradients: Callable[[], bool]) -> None:
-        self._module, self._has_gradients = module, has_gradients
+        self._module = module
+        self._has_gradients = has_gradients
 
     def capture(self) -> SavedModule:
-        parameters, gradients = named_parameters(self._module), self._has_gradients()
+        parameters = named_parameters(self._module)
+        gradients = self._has_gradients()
         return {
             "in_eval_mode": [name for name, child in named_modules(self._module).items() if not child.training],
             "frozen": [name for name, parameter in parameters.items() if not parameter.requires_grad],
@@ -36,7 +38,8 @@ class ModuleState:
         }
 
     def restore(self, saved: SavedModule) -> list[Caveat]:
-        in_eval_mode, frozen = set(saved["in_eval_mode"]), set(saved["frozen"])
+        in_eval_mode = set(saved["in_eval_mode"])
+        frozen = set(saved["frozen"])
         for name, child in named_modules(self._module).items():
             child.training = name not in in_eval_mode
         for name, parameter in named_parameters(self._module).items():

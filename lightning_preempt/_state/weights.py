@@ -154,7 +154,8 @@ def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:
 
 
 def _is_equal(live: torch.Tensor, saved: torch.Tensor) -> bool:
-    live, saved = dtensors.local(live), dtensors.local(saved)
+    live = dtensors.local(live)
+    saved = dtensors.local(saved)
     if live.shape != saved.shape:
         return False
     return live.data_ptr() == saved.data_ptr() or array_bytes(live) == array_bytes(saved.to(live.dtype))

@@ -21,7 +21,8 @@ class _Chunks(io.RawIOBase):
     """Reads several buffers as one file."""
 
     def __init__(self, chunks: Sequence[Bytes]) -> None:
-        self._chunks, self._position = [memoryview(chunk) for chunk in chunks], 0
+        self._chunks = [memoryview(chunk) for chunk in chunks]
+        self._position = 0
 
     def __len__(self) -> int:
         return sum(map(len, self._chunks))
@@ -40,11 +41,13 @@ class _Chunks(io.RawIOBase):
         return self._position
 
     def readinto(self, buffer: memoryview) -> int:  # type: ignore[override]
-        skip, filled = self._position, 0
+        skip = self._position
+        filled = 0
         for chunk in self._chunks:
             piece = chunk[skip : skip + len(buffer) - filled]
             buffer[filled : filled + len(piece)] = piece
-            skip, filled = max(0, skip - len(chunk)), filled + len(piece)
+            skip = max(0, skip - len(chunk))
+            filled = filled + len(piece)
         self._position += filled
         return filled
 
@@ -58,13 +61,16 @@ class Bucket(Backend):
     _connect: Callable[[], AsyncFileSystem] = field(compare=False)
 
     def __post_init__(self) -> None:
-        self._copying_uploads, self._connecting, self._connected_at = threading.Semaphore(6), threading.Lock(), 0.0
+        self._copying_uploads = threading.Semaphore(6)
+        self._connecting = threading.Lock()
+        self._connected_at = 0.0
 
     def reconnect(self, failed_at: float) -> bool:
         with self._connecting:
             if self._connected_at < failed_at:
                 self._fs.clear_instance_cache()
-                self._fs, self._connected_at = self._connect(), time.monotonic()
+                self._fs = self._connect()
+                self._connected_at = time.monotonic()
         return True
 
     def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> str | None:
@@ -124,7 +130,8 @@ class Bucket(Backend):
         self._call("cp_file", source, timeout, self._fs._strip_protocol(path))
         if self._cloud == "azure" and not self._await_copy(path, timeout):
             return None
-        original, copy = self._call("info", source, timeout), self._call("info", path, timeout)
+        original = self._call("info", source, timeout)
+        copy = self._call("info", path, timeout)
         return self._version(copy) if self._version(original) == version and int(copy["size"]) == size else None
 
     def _blob(self, path: str) -> Any:

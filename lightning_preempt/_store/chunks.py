@@ -45,7 +45,8 @@ class ChunkStore:
             name = self._stored.get(digest := checksum(data), "")
             if self._sizes.get(name) != len(data):
                 self._store.put(name := f"{attempt}-{digest}", data)
-                self._sizes[name], self._stored[digest] = len(data), name
+                self._sizes[name] = len(data)
+                self._stored[digest] = name
             return name
 
         chunks = in_parallel(put_chunk, range(0, size, CHUNK_BYTES), PARALLEL_REQUESTS)

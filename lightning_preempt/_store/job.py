@@ -147,7 +147,9 @@ class Job:
 
     def retention_info(self, name: CheckpointName, history: History) -> _RetentionInfo:
         if name not in self._retention_info:
-            folder, sizes, manifest = self.folder(name), history.files[name], None
+            folder = self.folder(name)
+            sizes = history.files[name]
+            manifest = None
             try:
                 manifest = checkpoint.read_manifest(folder, sizes, check_sizes=False)
                 checkpoint.check_all_sizes(folder, sizes, manifest)

@@ -88,7 +88,8 @@ class Store:
 
     def answers(self, seconds: float) -> bool:
         """Whether a small write gets through in that time. A store that is throttling refuses some."""
-        token, deadline = secrets.token_hex(8), time.monotonic() + seconds
+        token = secrets.token_hex(8)
+        deadline = time.monotonic() + seconds
         while (left := deadline - time.monotonic()) > 0:
             probes = replace(self / names.PROBES, retries=RetryPolicy(left, tries=1))
             with suppress(StoreError):
@@ -150,7 +151,8 @@ class Store:
         try:
             return retrying(lambda: self._with_fresh_credentials(operation, size))
         except Exception as error:
-            failure, cause = classify(error), describe(error, self.storage_options)
+            failure = classify(error)
+            cause = describe(error, self.storage_options)
         # Raised out here, so that the client's exception, which may quote a token, is not chained to ours.
         cloud = CLOUDS.get(scheme_of(self.url))
         if failure is Failure.MISSING and verb in ("read from", "delete from"):
@@ -161,7 +163,8 @@ class Store:
 
     def _with_fresh_credentials(self, operation: Callable[[float], T], size: int) -> T:
         """A client reads its credentials once, and a month-long job outlives them."""
-        began, timeout = time.monotonic(), self.retries.seconds + size / _SLOWEST_BYTES_PER_SECOND
+        began = time.monotonic()
+        timeout = self.retries.seconds + size / _SLOWEST_BYTES_PER_SECOND
         try:
             return operation(timeout)
         except Exception as error:

@@ -38,7 +38,8 @@ def normalize(location: object, argument: str = "url") -> str:
     match = _URL.fullmatch(text.strip())
     if not match:
         return _local(text, argument)
-    scheme, rest = match[1].lower(), match[2]
+    scheme = match[1].lower()
+    rest = match[2]
     if scheme in ("file", "local"):
         return _local(rest.removeprefix("localhost"), argument)
     _refuse_secrets(rest, argument)

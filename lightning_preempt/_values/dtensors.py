@@ -42,7 +42,8 @@ def local(tensor: torch.Tensor) -> torch.Tensor:
 def part_of(tensor: "DTensor") -> DTensorPart:
     from torch.distributed.tensor._utils import compute_local_shape_and_global_offset
 
-    mesh, placements = tensor.device_mesh, tensor.placements
+    mesh = tensor.device_mesh
+    placements = tensor.placements
     shape, offset = compute_local_shape_and_global_offset(tensor.shape, mesh, placements)
     # Under tensor parallelism, FSDP splits what is already split. A part is one box only for even sizes.
     is_strided = any(getattr(each, "split_factor", 1) > 1 for each in placements)

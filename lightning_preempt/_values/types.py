@@ -134,7 +134,10 @@ def _has_plain_dtype(array: Any) -> bool:
     return is_plain_dtype(array.dtype)
 
 
-_ATOM, _ARRAY, _MAPPING, _SEQUENCE = Kind.ATOM, Kind.ARRAY, Kind.MAPPING, Kind.SEQUENCE
+_ATOM = Kind.ATOM
+_ARRAY = Kind.ARRAY
+_MAPPING = Kind.MAPPING
+_SEQUENCE = Kind.SEQUENCE
 _NUMPY_SCALARS = tuple(set(np.sctypeDict.values()))
 _NUMPY_DTYPES = tuple({type(np.dtype(cls)) for cls in _NUMPY_SCALARS})
 _CONFIGS = ("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig")

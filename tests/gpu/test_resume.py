@@ -66,12 +66,12 @@ class Collects(Model):
 
 
 class CollectsMuch(Collects):
-    """Its list of outputs is too large to be kept as an attribute."""
+    """Its list of outputs is over the budget, and is kept as `include_state` would keep it."""
 
     def setup(self, stage):
         for ours in (each for each in self.trainer.callbacks if isinstance(each, PreemptCheckpoint)):
-            baseline = ours._fit.loop.state.script.search.baseline
-            baseline.bounds = baseline.bounds._replace(items=85)
+            scope = ours._fit.session._training.baseline.scope
+            scope.bounds, scope.include = scope.bounds._replace(items=85), ["module.outputs"]
 
 
 def scaler():
@@ -122,7 +122,7 @@ def as_two_nodes():
 
 def test_ddp_needs_no_network_but_the_jobs_own(tmp_path):
     trainer = on(REAL, strategy=as_two_nodes, devices=lambda: 1, num_nodes=lambda: 2)
-    assert_exact_everywhere(Script(ValidatesAlone, trainer=trainer, ranks=2), tmp_path, stride=3)
+    assert_exact_everywhere(Script(ValidatesAlone, trainer=trainer, ranks=2), tmp_path)
 
 
 @pytest.mark.parametrize("name", ["fp32", "fp16 with a scaler"] if GPUS else ["fp32"])
@@ -130,7 +130,7 @@ def test_resume_is_exact_with_a_copy_that_overlaps_the_step(name, tmp_path, monk
     """That is off on CUDA until this has passed on a GPU."""
     monkeypatch.setattr("lightning_preempt._io.deferred.ON_CUDA", True)
     monkeypatch.setattr("lightning_preempt._io.shards.MIN_DEFERRED_BYTES", 8)
-    assert_exact_everywhere(SCRIPTS[name], tmp_path, stride=3)
+    assert_exact_everywhere(SCRIPTS[name], tmp_path)
 
 
 def test_state_may_change_as_soon_as_a_save_returns(tmp_path):

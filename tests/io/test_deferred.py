@@ -62,7 +62,7 @@ def test_step_waits_for_the_rest_of_the_copy(tmp_path, script):
 
 
 def test_resume_is_exact_with_the_races_left_to_chance(tmp_path):
-    assert_exact_everywhere(Script(train=lambda: loader(24), ranks=3), tmp_path, stride=4)
+    assert_exact_everywhere(Script(train=lambda: loader(24), ranks=3), tmp_path)
 
 
 def decay(trainer):

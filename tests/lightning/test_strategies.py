@@ -60,7 +60,7 @@ def script(data, tensor, width=24, **settings):
     "mesh", [(2, 1), pytest.param((1, 2), marks=marks.sharded), pytest.param((2, 2), marks=marks.sharded)], ids=str
 )
 def test_resume_on_the_same_mesh_is_exact(tmp_path, mesh):
-    assert_exact_everywhere(script(*mesh), tmp_path, stride=3)
+    assert_exact_everywhere(script(*mesh), tmp_path)
 
 
 def test_callbacks_dtensors_come_back_as_such(tmp_path):
@@ -141,7 +141,7 @@ class Zero(Model):
 
 
 def test_zero_redundancy_optimizer_is_exact_but_not_resizable(tmp_path):
-    assert_exact_everywhere(Script(Zero, ranks=2), tmp_path, stride=3)
+    assert_exact_everywhere(Script(Zero, ranks=2), tmp_path)
     Script(Zero, ranks=3).launch(tmp_path / "whole").refused("split over 2 ranks", "Run it on 2 again")
 
 

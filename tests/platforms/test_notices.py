@@ -99,20 +99,15 @@ def service(tmp_path, monkeypatch):
     ],
 )
 def test_protocol(service, cloud, event, is_imminent):
-    def await_polls():
-        seen = len(service.requests)
-        wait_until(lambda: len(service.requests) > seen + 8)
-
     poller = notices.Poller(cloud)
-    try:
-        await_polls()
-        assert poller.notice is None
-        service.event_file.write_text(event)
-        await_polls()
-        assert (poller.notice and poller.is_imminent) == is_imminent
-        assert poller.count == (is_imminent is not None)
-    finally:
-        poller.close()
+    poller.poll()
+    assert service.requests
+    assert poller.notice is None
+    service.event_file.write_text(event)
+    for _ in range(3):
+        poller.poll()
+    assert (poller.notice and poller.is_imminent) == is_imminent
+    assert poller.count == (is_imminent is not None)
     assert "POST" not in dict(service.requests)
 
 
@@ -162,13 +157,10 @@ def test_an_hours_notice_becomes_urgent_only_near_its_end(service, monkeypatch):
     clock = SimpleNamespace(now=0.0)
     monkeypatch.setattr(notices, "time", SimpleNamespace(monotonic=lambda: clock.now))
     monitor, levels = PreemptionMonitor("gcp"), []
-    try:
-        wait_until(monitor.level)
-        monitor.note_save()
-        for clock.now in (1, 3400, 3500):
-            seen = len(service.requests)
-            wait_until(lambda seen=seen: len(service.requests) > seen + 4)
-            levels.append(monitor.level())
-    finally:
-        monitor.close()
+    monitor.poller.poll()
+    assert monitor.level()
+    monitor.note_save()
+    for clock.now in (1, 3400, 3500):
+        monitor.poller.poll()
+        levels.append(monitor.level())
     assert levels == [PreemptionLevel.NONE, PreemptionLevel.NONE, PreemptionLevel.SAVE]

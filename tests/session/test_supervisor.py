@@ -76,9 +76,7 @@ def test_slurms_warning_to_the_whole_group_spares_the_loaders_workers(tmp_path, 
     script = replace(under_slurm(), train=lambda: loader(64, num_workers=1, multiprocessing_context=context), val=None)
     script.trainer = lambda trainer=script.trainer: {**trainer(), "accumulate_grad_batches": 8, "max_epochs": 1}
     warn = At(0, lambda _: os.killpg(0, signal.SIGUSR1))
-    assert_stops_and_continues(
-        script, tmp_path, 1, warn, before=lambda: set_limits(WINDOW_PATIENCE_SECONDS=99)
-    )
+    assert_stops_and_continues(script, tmp_path, 1, warn, before=lambda: set_limits(WINDOW_PATIENCE_SECONDS=99))
     assert requeues() == ["requeue 7_2"]
 
 

@@ -7,7 +7,6 @@ import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
 from lightning.pytorch.plugins import FSDPPrecision
-from lightning_preempt._lightning.snapshot import Boundary
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_preempt import PreemptCheckpoint, load_checkpoint
@@ -24,6 +23,7 @@ from tests.sharded.scripts import (
 )
 from tests.support import marks
 from tests.support.damage import flip, folders, note_reads
+from tests.support.internals import save_now
 from tests.support.processes import Launch, note
 from tests.support.sharded import Fsdp
 from tests.support.sweep import assert_continues, assert_exact_everywhere
@@ -194,9 +194,7 @@ def assert_carries_over(before, after, dirpath):
     expected = stored_state(dirpath)
 
     def save_at_once(trainer):
-        controller = next(each for each in trainer.callbacks if isinstance(each, PreemptCheckpoint))._fit.controller
-        controller._save(Boundary.BATCH)()
-        controller.manager.wait()
+        save_now(trainer)
         note("whole", {name: digest(each) for name, each in whole_parameters(trainer).items()})
 
     stop = At(

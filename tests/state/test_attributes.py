@@ -8,16 +8,18 @@ import os
 import random
 import threading
 import time
+import weakref
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from lightning_preempt._state.attributes.kinds import Bounds
 
 from lightning_preempt._io.flatten import flatten
 from lightning_preempt._io.rebuild import rebuild
-from lightning_preempt._state.attributes.state import ObjectState, Search
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.scope import Bounds, Scope
+from lightning_preempt._state.attributes.state import ObjectState
 
 Phase = enum.Enum("Phase", "EARLY LATE")
 Step = collections.namedtuple("Step", "state reward")
@@ -35,8 +37,11 @@ class Slotted:
         self.count = 0
 
 
-def watch(thing, **options):
-    return ObjectState(Search(**options), {"thing": thing}, {})
+def watch(thing, *, is_resuming=False, **options):
+    baseline = Baseline(Scope(**options))
+    if is_resuming:
+        baseline.begin_resume()
+    return ObjectState(baseline, {"thing": thing})
 
 
 def stored(state):
@@ -45,10 +50,12 @@ def stored(state):
     return flat
 
 
-def resume(make, train, make_again=None, **options):
+def resume(make, train, make_again=None, first_step=lambda thing: None, **options):
     """Returns the trained object, the restored one, and the outcome."""
     first, second = make(), (make_again or make)()
-    before, after = watch(first, **options), watch(second, **options)
+    before, after = watch(first, **options), watch(second, is_resuming=True, **options)
+    first_step(first)
+    before.end_first_step()
     train(first)
     flat = stored(before)
     tensors = {name: tensor.clone() for name, tensor in flat.tensors.items()}
@@ -62,17 +69,22 @@ def assigning(value):
 @pytest.mark.parametrize(
     "value",
     [
-        *(7, 0.5, float("inf"), True, "late", b"\0", Phase.LATE, np.float32(2), range(3), torch.bfloat16, int),
-        *([1, [2.5, None]], (1, "a"), {3}, {(1, 2): [3]}, Step(1, 2.0), SimpleNamespace(a=[1])),
+        *(7, 0.5, float("inf"), True, "", Phase.LATE, np.float32(2), range(3), torch.bfloat16, int),
+        *([1, [2.5, None]], (1, 2), {3}, {(1, 2): [3]}, Step(1, 2.0), SimpleNamespace(a=[1])),
         *(collections.deque([1], 4), collections.Counter("aab"), collections.defaultdict(list, a=[1])),
-        *(np.arange(3), torch.ones(2, dtype=torch.float64), torch.ones(2, requires_grad=True)),
+        *(
+            np.arange(3),
+            np.ones(2, [("a", "i8")]),
+            torch.ones(2, dtype=torch.float64),
+            torch.ones(2, requires_grad=True),
+        ),
     ],
-    ids=repr,
+    ids=lambda value: type(value).__name__,
 )
 def test_changed_value_comes_back_as_it_is(value):
     _, restored, outcome = resume(lambda: Thing(x=None), assigning(value))
     assert (type(restored.x), repr(restored.x)) == (type(value), repr(value))
-    assert outcome == (["thing.x"], [], [])
+    assert outcome == (["thing.x"], [], [], [])
 
 
 @pytest.mark.parametrize(
@@ -154,46 +166,198 @@ def test_large_data_that_has_not_changed_is_not_stored():
     assert saved["values"] == saved["lost"] == []
 
 
-def test_object_comes_back_whole_or_not_at_all(tmp_path):
+def test_handle_is_left_with_its_flag_and_the_rest_comes_back():
     def train(thing):
-        thing.reader.file, thing.reader.is_open, thing.steps = open(os.devnull), True, 5  # noqa: SIM115
-        thing.reader.rng.random()
+        thing.file, thing.is_open, thing.steps = open(os.devnull), True, 5  # noqa: SIM115
 
-    trained, restored, outcome = resume(
-        lambda: Thing(steps=0, reader=Thing(file=None, is_open=False, rng=random.Random(1))), train
-    )
-    trained.reader.file.close()
-    assert (restored.steps, restored.reader.is_open, restored.reader.rng.random()) == (
-        5,
-        False,
-        trained.reader.rng.random(),
-    )
-    assert outcome.lost == ["thing.reader.file is a TextIOWrapper"]
+    trained, restored, outcome = resume(lambda: Thing(steps=0, file=None, is_open=False), train)
+    trained.file.close()
+    assert vars(restored) == {"steps": 5, "file": None, "is_open": False}
+    assert outcome.left == [
+        "thing.file is a TextIOWrapper",
+        "thing.is_open is a flag beside something that was left out",
+    ]
+
+
+def dead_proxy():
+    return weakref.proxy(Thing())
+
+
+def linked_list():
+    return functools.reduce(lambda before, _: Thing(before=before), range(5000), None)
+
+
+SMALL = Bounds(items=1000, array_bytes=100, kept_bytes=1000)
+WEIGHT = torch.nn.Parameter(torch.ones(4))
 
 
 @pytest.mark.parametrize(
-    ("change", "reason"),
+    ("make", "where", "reason"),
     [
-        (lambda thing: thing.buffer.fill_(1), "thing.buffer is too large"),
-        (assigning(list(range(2000))), "thing.x is too large"),
-        (assigning({"lock": threading.Lock()}), "thing.x holds a lock"),
-        (assigning(type("Unknown", (), {})()), "thing.x holds a Unknown that this script has not made yet"),
-        (lambda thing: setattr(thing, "api_token", "opensesame"), "thing.api_token may hold a secret"),
+        (lambda _: list(range(2000)), "lost", "is too large"),
+        (lambda _: torch.ones(5000), "lost", "is too large"),
+        (lambda _: linked_list(), "lost", "is too large"),
+        (lambda _: type("Unknown", (), {})(), "lost", "holds a Unknown that this script has not made yet"),
+        (lambda _: {"lock": threading.Lock()}, "left", "holds a lock"),
+        (lambda _: torch.relu, "left", "is a builtin_function_or_method"),
+        (lambda _: dead_proxy(), "left", "is a ProxyType"),
+        (lambda _: WEIGHT.data[1:], "left", "is a view of a weight"),
+        (lambda folder: np.memmap(folder / "table", "u1", "w+", shape=4), "left", "is a memmap"),
+        (lambda _: time.time(), "left", "is a reading of the clock"),
+        (lambda _: time.time() + 3600, "left", "is a reading of the clock"),
+        (lambda folder: str(folder), "left", "holds text that this script does not have"),
+        (lambda folder: {"path": folder}, "left", "holds text that this script does not have"),
     ],
 )
-def test_what_cannot_be_kept_is_named_and_its_flags_stay_behind(change, reason):
+def test_what_is_not_kept_is_named_and_costs_nothing_else(make, where, reason, tmp_path):
     def train(thing):
-        thing.is_ready = True
-        change(thing)
+        thing.x, thing.steps = make(tmp_path), 3
 
-    bounds = Bounds(items=1000, array_bytes=100, kept_bytes=1000)
-    _, restored, outcome = resume(lambda: Thing(is_ready=False, buffer=torch.zeros(5000)), train, bounds=bounds)
-    assert (restored.is_ready, outcome.lost) == (False, [reason])
+    _, restored, outcome = resume(lambda: Thing(x=None, steps=0), train, bounds=SMALL, find_weights=lambda: [WEIGHT])
+    assert vars(restored) == {"x": None, "steps": 3}
+    assert (getattr(outcome, where), outcome.left + outcome.lost) == ([f"thing.x {reason}"],) * 2
 
 
-def test_function_that_training_swapped_for_another_is_named():
-    _, _, outcome = resume(lambda: Thing(x=torch.tanh), assigning(torch.relu))
-    assert outcome.lost == ["thing.x is a builtin_function_or_method"]
+def test_helper_that_is_too_large_stays_out_whole():
+    def train(thing):
+        thing.memory.rows.fill_(1)
+        thing.memory.filled, thing.steps = 5000, 3
+
+    def make():
+        return Thing(steps=0, memory=Thing(rows=torch.zeros(5000), filled=0))
+
+    _, restored, outcome = resume(make, train, bounds=SMALL)
+    assert (restored.steps, restored.memory.filled, outcome.lost) == (3, 0, ["thing.memory.rows is too large"])
+
+
+@pytest.mark.parametrize("value", [list(range(2000)), os.urandom(8).hex()], ids=["large", "text"])
+def test_include_state_overrules(value):
+    assert resume(lambda: Thing(x=None), assigning(value), bounds=SMALL, include=["thing.x"])[1].x == value
+
+
+class Staged:
+    NAMES = ("of the class",)
+
+    def __init__(self, given="given"):
+        self.x, self.plan = "first", {"later": given}
+
+    def advance(self):
+        self.x = "of a method"
+
+
+@pytest.mark.parametrize("text", ["of the class", "of a method", "given" + str(1), "first"])
+def test_text_that_the_script_has_comes_back(text):
+    restored = resume(lambda: Staged("given" + str(1)), assigning(["".join(text)]))[1]
+    assert restored.x == [text]
+
+
+def test_no_new_text_reaches_the_store():
+    thing = Thing(headers=None, sessions=[])
+    state, secret = watch(thing), os.urandom(8).hex()
+    thing.headers = {"Authorization": f"Bearer {secret}"}
+    thing.sessions.append([secret.encode()])
+    assert secret not in repr(state.capture())
+
+
+class Latched:
+    is_set_up, count = False, 0
+
+    def __init__(self):
+        self.port, self.best, self.history = None, None, {}
+
+    def first_step(self):
+        self.is_set_up, self.port, self.best, self.count, self.history[0] = True, os.getpid(), 2.0, 1, 2.0
+
+
+def test_latches_are_left_and_what_moves_on_comes_back():
+    _, restored, outcome = resume(Latched, lambda thing: setattr(thing, "best", 1.0), first_step=Latched.first_step)
+    assert vars(restored) == {"port": None, "best": 1.0, "history": {0: 2.0}, "count": 1}
+    assert sorted(line.split()[0] for line in outcome.left) == ["thing.is_set_up", "thing.port"]
+
+
+def test_latches_are_those_of_the_job_wherever_the_kills_fall():
+    things = [Latched() for _ in range(3)]
+    first, second, third = watch(things[0]), watch(things[1], is_resuming=True), watch(things[2], is_resuming=True)
+    things[0].first_step()
+    first.end_first_step()
+    second.restore(first.capture())
+    things[1].port, things[1].late = 99, True  # Only the first of these was set by the job's first step.
+    second.end_first_step()
+    third.restore(second.capture())
+    assert (things[2].port, things[2].late) == (None, True)
+
+
+def test_flag_of_a_layer_is_no_latch():
+    def make():
+        module = torch.nn.Sequential(torch.nn.Identity())
+        module[0].is_initialized = False
+        return module
+
+    assert resume(make, id, first_step=lambda module: setattr(module[0], "is_initialized", True))[1][0].is_initialized
+
+
+@pytest.mark.parametrize("value", [os.getpid(), time.time()], ids=["process ID", "time"])
+def test_number_that_began_as_one_returns_unchanged(value):
+    assert resume(lambda: Thing(x=0), assigning(value))[1].x == value
+
+
+class Rows(torch.utils.data.Dataset):
+    def __init__(self):
+        self.decoded, self.weights = {}, {0: 1.0}
+
+
+@pytest.mark.parametrize("size", [3, 300])
+def test_cache_of_a_dataset_is_left(size):
+    def train(rows):
+        rows.decoded.update({index: torch.ones(2) for index in range(size)})
+        rows.weights.update({0: 2.0, 1: 1.0})
+
+    _, restored, outcome = resume(Rows, train)
+    assert (restored.decoded, restored.weights, outcome.left) == ({}, {0: 2.0, 1: 1.0}, ["thing.decoded is a cache"])
+
+
+def test_object_is_passed_over_only_if_that_very_one_is_saved_elsewhere():
+    def make():
+        optimizer = torch.optim.SGD([WEIGHT], 1.0)
+        schedulers.extend(torch.optim.lr_scheduler.StepLR(optimizer, 9) for _ in range(2))
+        return Thing(trainers=schedulers[-2], own=schedulers[-1])
+
+    def train(thing):
+        thing.trainers.last_epoch = thing.own.last_epoch = 5
+
+    schedulers = []
+    restored = resume(make, train, find_saved_elsewhere=lambda: dict.fromkeys(map(id, schedulers[::2])))[1]
+    assert (restored.trainers.last_epoch, restored.own.last_epoch) == (0, 5)
+
+
+@pytest.mark.parametrize(("key", "resets"), [(0x7F070C3A5ED0, 0), (16, 1), (1_766_000_000_000, 1)])
+def test_nothing_is_put_back_by_an_address_that_another_object_may_have_now(key, resets):
+    restored = resume(lambda: Thing(layers={key: Thing(resets=0)}), lambda it: setattr(it.layers[key], "resets", 1))[1]
+    assert restored.layers[key].resets == resets
+
+
+def test_rows_that_were_loaded_anew_are_not_taken_for_an_order():
+    def load(thing, value):
+        thing.rows = None  # The new ones may get the addresses of the old.
+        thing.rows = [np.full(20_000, value + index) for index in range(100)]
+        return thing
+
+    restored = resume(lambda: load(Thing(), 0), lambda thing: load(thing, 1000))[1]
+    assert [row[0] for row in restored.rows] == list(range(1000, 1100))
+
+
+def test_repeated_code_sees_the_earlier_state_and_leaves_no_trace():
+    thing = Thing(count=0, seen=[], rng=random.Random(1), made=None)
+    state = watch(thing, is_resuming=True)
+    thing.count = 1
+    earlier, first_draw = state.capture(), thing.rng.random()
+    thing.count, later_generator = 2, thing.rng.getstate()
+    thing.seen.append(2)
+    with state.rewound(earlier):
+        assert (thing.count, thing.seen, thing.rng.random()) == (1, [], first_draw)
+        thing.count, thing.extra, thing.made = 7, 7, Thing()
+    assert (thing.count, thing.seen, thing.rng.getstate(), type(thing.made)) == (2, [2], later_generator, Thing)
+    assert not hasattr(thing, "extra")
 
 
 def test_iterator_is_named_though_no_change_can_be_seen():
@@ -203,17 +367,6 @@ def test_iterator_is_named_though_no_change_can_be_seen():
     assert (restored.n, outcome.lost) == (1, ["thing.batches is an iterator"])
 
 
-def test_process_id_and_clock_reading_are_those_of_the_new_process(monkeypatch):
-    first, second = Thing(pid=None, began=None), Thing(pid=None, began=None)
-    before, after = watch(first), watch(second)
-    first.pid, first.began = os.getpid(), time.time()
-    saved = before.capture()
-    monkeypatch.setattr(os, "getpid", lambda: 1)
-    after.restore(saved)
-    assert second.pid == 1
-    assert second.began > first.began
-
-
 @pytest.mark.parametrize(
     ("patterns", "left"), [(["*.cache"], [{}, 1]), (["thing.inner"], [{}, 0]), (["*"], [{}, 0]), ([], [{1: 2}, 1])]
 )
@@ -221,6 +374,7 @@ def test_process_id_and_clock_reading_are_those_of_the_new_process(monkeypatch):
 def test_excluded_attributes_are_left_alone(patterns, left, excluded_in):
     first, second = (Thing(inner=Thing(cache={}, steps=0)) for _ in range(2))
     before, after = watch(first, exclude=patterns * (excluded_in == "both")), watch(second, exclude=patterns)
+    before.end_first_step()
     first.inner.cache[1], first.inner.steps = 2, 1
     after.restore(before.capture())
     assert [second.inner.cache, second.inner.steps] == left
@@ -237,9 +391,17 @@ def test_search_stops_at_its_depth():
     assert [link.n for link in links(restored)] == [1] * 13 + [0] * 17
 
 
-def test_baseline_keeps_no_replaced_tensor_alive():
-    thing = Thing(average=[torch.ones(3)], last=torch.ones(3))
-    references, state = [torch.utils.weak.weakref.ref(each) for each in (thing.average[0], thing.last)], watch(thing)
-    thing.average, thing.last = [torch.zeros(3)], None
-    assert [reference() for reference in references] == [None, None]
-    assert len(state.changes()) == 2
+def test_baseline_keeps_no_replaced_array_alive():
+    thing = Thing(average=[torch.ones(3)], last=torch.ones(3), images=[np.ones(1 << 16) for _ in range(100)])
+    state = watch(thing)
+    references = [weakref.ref(each) for each in (thing.average[0], thing.last, thing.images[0])]
+    thing.average, thing.last, thing.images = [torch.zeros(3)], None, None
+    assert [reference() for reference in references] == [None] * 3
+    assert len(state.changes()) == 3
+
+
+def test_search_puts_no_weak_reference_on_a_tensor():
+    module = torch.nn.Linear(2, 2)
+    module.table = torch.ones(2)
+    watch(module, find_weights=lambda: list(module.parameters())).capture()
+    assert [weakref.getweakrefcount(each) for each in (module.weight, module.table)] == [0, 0]

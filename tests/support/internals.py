@@ -1,7 +1,10 @@
 """All that the tests of behaviour reach of the package's insides: what to wait for, and clocks to shorten."""
 
 from lightning_preempt import PreemptCheckpoint
+from lightning_preempt._io.reader import LoadTarget
+from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._session import attempt, decision, session, supervisor
+from lightning_preempt._store.store import Store
 
 
 def preempt_of(trainer):
@@ -24,6 +27,19 @@ def settle(trainer):
     """Waits for the save in flight, and for the fingerprints."""
     assert manager_of(trainer).wait(60)
     session_of(trainer).attempt.check.wait(60)
+
+
+def save_now(trainer):
+    """On every rank, and even where the checkpoint would hold nothing new."""
+    session_of(trainer).attempt._save(decision.Agreement(decision.Occasion.STEP, trainer.global_step))()
+    manager_of(trainer).wait()
+
+
+def progress_in(url):
+    """The kind of boundary, the batches done in the epoch, and the length of an accumulation window."""
+    progress = ShardedIO().load(Store.open(url), LoadTarget()).state["lightning_preempt"]["progress"]
+    done = progress["loop"]["epoch_loop.batch_progress"]["current"]["completed"]
+    return progress["boundary"], done, progress["accumulate_grad_batches"]
 
 
 def set_limits(monkeypatch=None, **seconds):

@@ -7,7 +7,7 @@ import zlib
 from pathlib import Path
 
 from lightning_preempt import list_checkpoints
-from tests.support.internals import save_before_every_validation
+from tests.support.internals import progress_in, save_before_every_validation
 from tests.support.training import JOB, kill_at, steps
 
 CAVEAT = "may no longer be bit-identical"
@@ -33,29 +33,49 @@ def assert_no_false_alarm(run):
     assert not any(words in run.output for words in ("differs", "rounding", "not as before", "leaves out")), run.output
 
 
+def kinds_of_boundaries(checkpoints):
+    """Oldest first."""
+    before = None
+    for number, found in enumerate(checkpoints):
+        boundary, done, window = progress_in(found.url)
+        if boundary == "end":
+            yield "the end"
+        elif boundary == "validation":
+            is_last = found.step == checkpoints[-1].step
+            yield "the last validation" if is_last else "within a window" if done % window else "before a validation"
+        elif not done:
+            yield "after an epoch's end"
+        else:
+            yield "after a validation" if before == "validation" else "within an epoch" if number else "the first step"
+        before = boundary
+
+
+def one_of_each_kind(checkpoints, seed):
+    by_kind = {}
+    for kind, found in zip(kinds_of_boundaries(checkpoints), checkpoints, strict=True):
+        by_kind.setdefault(kind, []).append(found)
+    return [random.Random(seed).choice(alike) for alike in by_kind.values()]
+
+
 def assert_exact_in_a_sample(script, folder, *, caveat=None):
     """For the long lists of scripts. `make test-exact` gives each of them the whole sweep."""
-    if IS_THOROUGH:
-        assert_exact_everywhere(script, folder, caveat=caveat)
-    else:
-        assert_exact_from_boundaries(script, folder, caveat, stride=7)
+    (assert_exact_everywhere if IS_THOROUGH else assert_exact_from_boundaries)(script, folder, caveat=caveat)
 
 
-def assert_exact_everywhere(script, folder, *, caveat=None, stride=1 if IS_THOROUGH else 3):
-    reference, reached = assert_exact_from_boundaries(script, folder, caveat, stride)
+def assert_exact_everywhere(script, folder, *, caveat=None):
+    reference, reached = assert_exact_from_boundaries(script, folder, caveat=caveat)
     assert_exact_through_kills(script, folder / "chain", reference, reached)
 
 
-def assert_exact_from_boundaries(script, folder, caveat, stride):
+def assert_exact_from_boundaries(script, folder, *, caveat):
     reference = script.launch().ok()
     whole = script.launch(folder / "whole", keep_last=1000, before=save_before_every_validation).ok()
     assert_continues(whole, reference, 0, script.ranks)
     checkpoints = list_checkpoints(folder / "whole" / JOB)
     reached = sorted({seen[0] for key, seen in reference.events() if key.startswith("batch")} - {0})
     assert {found.step for found in checkpoints} >= set(reached)
-    # Not the same for all scripts.
-    first = zlib.crc32(repr(reference.events()).encode()) % min(stride, len(checkpoints))
-    for number, found in enumerate(checkpoints[first::stride]):
+    seed = zlib.crc32(repr(reference.events()).encode())  # Not the same for all scripts.
+    for number, found in enumerate(checkpoints if IS_THOROUGH else one_of_each_kind(checkpoints[::-1], seed)):
         dirpath = folder / str(number)
         shutil.copytree(found.url, dirpath / JOB / "_checkpoints" / Path(found.url).name)
         shutil.copytree(folder / "whole" / JOB / "_fingerprints", dirpath / JOB / "_fingerprints")

@@ -41,7 +41,8 @@ def rehearse(start: Starter, steps: int, store: str | None) -> Result:
             rehearsal.run()
         except CommandError as error:
             result.verdict = "no callback" if isinstance(error, NoCallbackError) else "failed"
-            result.error, result.output = str(error), error.output
+            result.error = str(error)
+            result.output = error.output
     return result
 
 
@@ -52,7 +53,9 @@ def _words(typed: Sequence[str]) -> list[str]:
     except ValueError:
         words = []
     while words and (assignment := re.fullmatch(r"(\w+)=(.*)", words[0], re.DOTALL)):
-        os.environ[assignment[1]], words = assignment[2], words[1:]  # Here, so that ours go on top of it.
+        # Here, so that ours go on top of it.
+        os.environ[assignment[1]] = assignment[2]
+        words = words[1:]
     if not words:
         raise ConfigurationError("Give the command that trains, as in: lightning-preempt rehearse -- python train.py")
     return words

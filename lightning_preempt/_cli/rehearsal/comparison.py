@@ -57,7 +57,8 @@ class Reference:
 
     def other_length(self, trace: Trace) -> Difference | None:
         """For a launch that was let run to the end."""
-        expected, end = self.trace.end, trace.end
+        expected = self.trace.end
+        end = trace.end
         if end["batches"] == expected["batches"]:
             return None
         detail = f"it ended after {end['batches']} batches and not {expected['batches']}"
@@ -80,7 +81,9 @@ class Reference:
             if (event["batches"], event["rank"]) not in self._batches:
                 continue
             before = self._before(event)
-            old, new, names = before["fingerprint"], event["fingerprint"], _other_weights(before, event)
+            old = before["fingerprint"]
+            new = event["fingerprint"]
+            names = _other_weights(before, event)
             first = next((finding for finding in compare(old, new) if finding.match > allowed), None)
             if first or names:
                 quantity = first.quantity if first else Quantity.UPDATE
@@ -94,5 +97,6 @@ class Reference:
 
 
 def _other_weights(before: Event, now: Event) -> str:
-    old, new = before["weights"], now["weights"]
+    old = before["weights"]
+    new = now["weights"]
     return listed([name for name in {**old, **new} if old.get(name) != new.get(name)], 3, ", ")

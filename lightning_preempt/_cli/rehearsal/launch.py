@@ -64,7 +64,8 @@ class Trace:
 
 def launch(start: Starter, plan: Plan, environment: Mapping[str, str], on_step: Callable[[int], None]) -> Trace:
     """Returns once every rank has come to the end of `plan`, and has been killed there."""
-    folder, trace = Path(plan.folder), Trace(time.time())
+    folder = Path(plan.folder)
+    trace = Trace(time.time())
     shutil.rmtree(plan.machine, ignore_errors=True)
     plan.machine.mkdir()
     folder.mkdir()

@@ -21,7 +21,8 @@ EXIT_CODES = {"exact": 0, "inexact": 1, "not reproducible": 1, "failed": 5, "no 
 @contextmanager
 def progress(title: str) -> Iterator[Callable[[int], None]]:
     click.echo(title, err=True)
-    began, steps = time.monotonic(), list[int]()
+    began = time.monotonic()
+    steps = list[int]()
     with Console(stderr=True).status(Text("starting")) as status:
 
         def on_step(step: int) -> None:

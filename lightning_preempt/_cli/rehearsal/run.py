@@ -47,21 +47,29 @@ class Rehearsal:
     """Call `run` once. If that raises, `result` has what was found until then."""
 
     def __init__(self, start: Starter, scratch: Scratch, steps: int, progress: Progress) -> None:
-        self._start, self._scratch, self._steps, self._progress = start, scratch, steps, progress
+        self._start = start
+        self._scratch = scratch
+        self._steps = steps
+        self._progress = progress
         self._numbers = itertools.count(1)
         self.result = Result()
 
     def run(self) -> None:
-        result, reference = self.result, Reference(calm := self._launch("Undisturbed"))
-        batches, validated = calm.of_kind("batch", 0), {event["batches"] for event in calm.of_kind("validation", 0)}
-        result.steps, result.ranks = sum(event["ends_step"] for event in batches), calm.start["ranks"]
+        result = self.result
+        reference = Reference(calm := self._launch("Undisturbed"))
+        batches = calm.of_kind("batch", 0)
+        validated = {event["batches"] for event in calm.of_kind("validation", 0)}
+        result.steps = sum(event["ends_step"] for event in batches)
+        result.ranks = calm.start["ranks"]
         if not (interruptions := places.choose(batches, validated) if batches else []):
             raise CommandError(f"The script trains {counted(result.steps, 'step')}: too few to interrupt it.")
         if difference := reference.learn(self._launch("Undisturbed again")):
-            result.verdict, result.difference = "not reproducible", difference
+            result.verdict = "not reproducible"
+            result.difference = difference
             return
         if difference := self._interrupt_and_compare(reference, interruptions):
-            result.verdict, result.difference = "inexact", difference
+            result.verdict = "inexact"
+            result.difference = difference
         if fields := sorted(reference.volatile_fields):
             result.notes.append(
                 f"Left out {listed(fields, separator=', ')}: it never repeats, and had no effect. Name it in "
@@ -77,13 +85,15 @@ class Rehearsal:
 
     def _interrupt_and_compare(self, reference: Reference, interruptions: list[Interruption]) -> Difference | None:
         # One more where the script ends by itself, which a resumed one must do too.
-        result, batches = self.result, reference.trace.end["batches"] + reference.trace.end["has_finished"]
+        result = self.result
+        batches = reference.trace.end["batches"] + reference.trace.end["has_finished"]
         for earlier, coming in itertools.pairwise([None, *interruptions, None]):
             title = f"until {coming.signal} {coming.place}" if coming else "to the end"
             trace = self._launch(f"{'Resumed' if earlier else 'Protected'}, {title}", batches, coming)
             result.notes += [event["text"] for event in trace.of_kind("warning") if event["text"] not in result.notes]
             if earlier:
-                start, expected = trace.start, result.saves[-1]["step"] if result.saves else None
+                start = trace.start
+                expected = result.saves[-1]["step"] if result.saves else None
                 seconds = start["restoring_seconds"], start["time"] - trace.launched_at
                 result.resumes.append(Resume(earlier.signal, earlier.place, start["step"], *seconds))
                 if start["step"] != expected:
@@ -100,7 +110,8 @@ class Rehearsal:
         return reference.other_length(trace)
 
     def _launch(self, title: str, batches: int | None = None, interruption: Interruption | None = None) -> Trace:
-        number, scratch = next(self._numbers), self._scratch
+        number = next(self._numbers)
+        scratch = self._scratch
         folder = str(scratch.folder / f"launch{number}")
         plan = Plan(folder, scratch.store, self._steps, batches, batches is not None, interruption)
         with self._progress(f"{number}. {title}") as on_step:

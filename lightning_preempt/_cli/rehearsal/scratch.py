@@ -56,7 +56,8 @@ class Scratch(NamedTuple):
 @contextmanager
 def open_scratch(store: str | None) -> Iterator[Scratch]:
     """All of it is gone afterwards, also after Ctrl+C, SIGTERM or a hangup."""
-    root, name = None if store is None else urls.normalize(store, "--store"), f"rehearsal-{secrets.token_hex(4)}"
+    root = None if store is None else urls.normalize(store, "--store")
+    name = f"rehearsal-{secrets.token_hex(4)}"
     with interrupts.as_keyboard_interrupts(), ExitStack() as cleanup:
         # A short name, since the path of a socket in it is limited to about 100 bytes.
         folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory(prefix="lp-"))).resolve()

@@ -182,7 +182,8 @@ class DeepSpeedAdapter(FlatAdapter):
         names = {id(each): name for name, each in named_parameters(self._trainer.lightning_module).items()}
         if self._is_stage_3:
             for index, flat in enumerate(zero.fp32_partitioned_groups_flat):
-                members, at = [], 0
+                members = []
+                at = 0
                 for parameter in zero.fp16_groups[index]:
                     members.append((parameter, Member(names[id(parameter)], _stage_3_part(parameter), at)))
                     at += parameter.ds_tensor.ds_numel
@@ -200,7 +201,8 @@ def _member(name: str, parameter: torch.Tensor, first: int, count: int) -> Membe
     DeepSpeed's own table of these ranges is wrong under `round_robin_gradients`.
     """
     offset = int(parameter.storage_offset())
-    start, stop = max(first, offset), min(first + count, offset + parameter.numel())
+    start = max(first, offset)
+    stop = min(first + count, offset + parameter.numel())
     if start >= stop:
         return Member(name, FlatPart(tuple(parameter.shape), 0, 0), 0)
     return Member(name, FlatPart(tuple(parameter.shape), start - offset, stop - start), start - first)

@@ -60,7 +60,9 @@ class FlatAdapter(StrategyAdapter):
         return {**state, **{name: module.get_extra_state() for name, module in self._with_extra_state()}}
 
     def local_state(self, ranks: Ranks) -> StateTree:
-        trainer, live, order = self._trainer, self.state_dict(), self._order()
+        trainer = self._trainer
+        live = self.state_dict()
+        order = self._order()
         inner = dict(zip(map(id, trainer.optimizers), self.optimizers(), strict=True))
 
         def optimizer_state(outer: Optimizer) -> StateTree:

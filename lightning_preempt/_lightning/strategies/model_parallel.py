@@ -33,7 +33,8 @@ class ModelParallelAdapter(StrategyAdapter):
             return trainer._checkpoint_connector.dump_checkpoint(False)
 
     def accept_local_state(self, state: StateTree, patches: Patches) -> None:
-        strategy, base = self._trainer.strategy, import_from(self._trainer, "strategies").Strategy
+        strategy = self._trainer.strategy
+        base = import_from(self._trainer, "strategies").Strategy
         patches.wrap(
             strategy, "load_model_state_dict", lambda _, *a, **k: base.load_model_state_dict(strategy, *a, **k)
         )
@@ -57,7 +58,8 @@ class ModelParallelAdapter(StrategyAdapter):
             elif (match := _OPTIMIZER_STATE.match(name)) and not match[2].isdigit():  # From FSDP or DeepSpeed.
                 candidates = [live.get(match[2])]
             elif match:
-                which, index = int(match[1]), int(match[2])
+                which = int(match[1])
+                index = int(match[2])
                 candidates = [p for parameters in optimized[which : which + 1] for p in parameters[index : index + 1]]
             else:  # A callback's copy of a parameter, say.
                 candidates = [own, *live.values()] if was_distributed else []

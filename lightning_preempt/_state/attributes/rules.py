@@ -5,6 +5,7 @@ import io
 import threading
 import time
 import types
+import weakref
 from collections import defaultdict
 from collections.abc import Mapping
 
@@ -57,7 +58,11 @@ def is_clock_reading(value: object) -> bool:
 def is_running_iterator(value: object) -> bool:
     """Such as a generator, whose place can be neither seen nor stored."""
     cls = type(value)
-    if not hasattr(cls, "__next__") or issubclass(cls, io.IOBase) or kind_of(value) is not Kind.HANDLE:
+    if (
+        not hasattr(cls, "__next__")
+        or issubclass(cls, (io.IOBase, *weakref.ProxyTypes))
+        or kind_of(value) is not Kind.HANDLE
+    ):
         return False
     return not holds_nothing(value)
 

@@ -74,7 +74,8 @@ class SamplerPass:
         repeated = position["newest"] in (None, _digest(self._newest))
         if position["exhausted"]:
             next(self._source, None)
-        self._drawn, self._exhausted = position["drawn"], position["exhausted"]
+        self._drawn = position["drawn"]
+        self._exhausted = position["exhausted"]
         self.at_first_draw = position["at_first_draw"]
         self._to_repeat.extend(position["ahead"])
         self.paused = False

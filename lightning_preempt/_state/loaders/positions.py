@@ -84,7 +84,8 @@ class LoaderPosition(NotPickled):
         self.paused = False  # Until the position is restored, so that nothing is loaded in vain.
         self.caveats: list[Caveat] = []
         self.lost: list[str] = []  # Attributes that the way back had to do without.
-        self.state, self._baseline = ObjectState(baseline, {name: loader}, {"loader": loader}), baseline
+        self.state = ObjectState(baseline, {name: loader}, {"loader": loader})
+        self._baseline = baseline
         self._iterator: Iterator[object] | None = None
         self._resume_at: SavedPosition | None = None
         self._count = 0
@@ -95,11 +96,13 @@ class LoaderPosition(NotPickled):
         return len(self.loader)
 
     def __iter__(self) -> "LoaderPosition":
-        position, self._resume_at = self._resume_at, None
+        position = self._resume_at
+        self._resume_at = None
         if not self.paused:
             with self._tracking():
                 if position:
-                    self._start, self._count = position["start"].copy(), position["count"]
+                    self._start = position["start"].copy()
+                    self._count = position["count"]
                     self._resume(position)
                 else:
                     self._begin()
@@ -133,7 +136,8 @@ class LoaderPosition(NotPickled):
     def capture_lazily(self) -> Callable[[], SavedPosition]:
         """Notes the position cheaply, as may be needed for every batch. Calling the result spells it out."""
         common: SavedPosition = {"count": self._count, "start": self._start.copy(), "workers": self._num_workers}
-        details, workers = self._details(), self._workers_to_save()
+        details = self._details()
+        workers = self._workers_to_save()
         at_creation = self.tracker.at_creation if self.tracker else {}
         return lambda: {**common, **details, "tap": describe_workers(at_creation, workers) if at_creation else None}
 
@@ -196,7 +200,8 @@ class LoaderPosition(NotPickled):
         workers = self.tracker.restoring(position["tap"], paused=paused) if self.tracker else nullcontext()
         with self._start_of_pass(), workers:
             iterator: Iterator[object] = iter(self.loader)
-        self._iterator, self._workers_at_start = iterator, dict(self.tracker.received) if self.tracker else {}
+        self._iterator = iterator
+        self._workers_at_start = dict(self.tracker.received) if self.tracker else {}
         has_drawn_already = paused and position["workers"]  # In `iter`, to give the workers their first work.
         if self._count and not has_drawn_already:
             self._restore_first()

@@ -84,7 +84,8 @@ def _size(loader: DataLoader[object]) -> int:
 
 
 def _per_rank(loader: DataLoader[object], rest: EpochRest) -> int:
-    left, ranks = max(0, _size(loader) - rest["done"]), replicas(loader)[1]
+    left = max(0, _size(loader) - rest["done"])
+    ranks = replicas(loader)[1]
     return int(left // ranks if getattr(loader.sampler, "drop_last", False) else -(-left // ranks))
 
 

@@ -44,12 +44,14 @@ class ReplayedPosition(LoaderPosition):
             maxlen=self._num_workers or 1
         )
         self._held: list[object] = []  # The stream's own iterators, from before this pass.
-        self._has_ended = self._remakes_iterators = False
+        self._has_ended = False
+        self._remakes_iterators = False
 
     def __next__(self) -> object:
         if self._iterator is None:
             raise StopIteration
-        before, generators = self._here(), self.state.capture_generators()
+        before = self._here()
+        generators = self.state.capture_generators()
         try:
             batch = super().__next__()
         except StopIteration:
@@ -58,14 +60,16 @@ class ReplayedPosition(LoaderPosition):
         self._recent.append((before, generators, digest(batch, sampled=True)))
         if self._count == 1:
             self._start.setdefault("first_batch", self._recent[-1][2])
-            held, self._held = self._held, []
+            held = self._held
+            self._held = []
             self._remakes_iterators = bool(held) and {*map(id, held)}.isdisjoint(map(id, self._own_iterators()))
             if self._remakes_iterators:
                 self._start.pop("earlier", None)
         return batch
 
     def capture_lazily(self) -> Callable[[], SavedPosition]:
-        capture, recent = super().capture_lazily(), list(self._recent)
+        capture = super().capture_lazily()
+        recent = list(self._recent)
 
         def spell_out() -> SavedPosition:
             batches: list[RecentBatch] = [
@@ -91,7 +95,9 @@ class ReplayedPosition(LoaderPosition):
         return lambda: None
 
     def _begin(self) -> None:
-        earlier, self._held, self._has_ended = self._passes_so_far(), self._own_iterators(), False
+        earlier = self._passes_so_far()
+        self._held = self._own_iterators()
+        self._has_ended = False
         self._recent.clear()
         super()._begin()
         if earlier:
@@ -110,7 +116,8 @@ class ReplayedPosition(LoaderPosition):
         return {"generators": first, "calls": calls, "last_batch": self._recent[-1][2] if self._recent else None}
 
     def _replay_earlier_passes(self) -> None:
-        earlier, batch = self._start["earlier"], None
+        earlier = self._start["earlier"]
+        batch = None
         log.info(f"Replaying {sum(earlier['calls'])} batches of earlier epochs, since one iterator serves them all.")
         self.state.rewind(earlier["generators"][0])
         for number, calls in enumerate(earlier["calls"]):
@@ -154,7 +161,9 @@ class ReplayedPosition(LoaderPosition):
     def _read(self, start: int, stop: int, position: SavedPosition) -> bool:
         """Drops the batches from `start` to `stop`, and tells whether those that `position` knows are the same."""
         recent = dict(enumerate(position.get("recent", ()), position["count"] - len(position.get("recent", ()))))
-        self._count, is_same, reported = start, True, time.monotonic()
+        self._count = start
+        is_same = True
+        reported = time.monotonic()
         for index in range(start, stop):
             if index in recent:
                 self.state.restore_generators(recent[index]["generators"])
@@ -192,7 +201,8 @@ class StatefulPosition(ReplayedPosition):
         for place, value, starting_value in self._leftovers if self._loaded is None else ():
             if place.get() is value:
                 place.set(starting_value)
-        self._loaded, self._leftovers = None, ()
+        self._loaded = None
+        self._leftovers = ()
         super()._begin()
         self._start["first"] = self._here()()
 
@@ -220,7 +230,8 @@ class StatefulPosition(ReplayedPosition):
         if position["workers"] != self._num_workers:  # Its state is that of each worker.
             super()._resume({**position, "tap": None})
             return
-        recent, first = position.get("recent"), self._start.get("first")
+        recent = position.get("recent")
+        first = self._start.get("first")
         if recent and first and (before := recent[0]["before"]) and not position["has_ended"]:
             with suppress(Exception):  # A library may fail on a state of its own. Any other error comes again below.
                 self._load(before)
@@ -246,7 +257,8 @@ class StatefulPosition(ReplayedPosition):
         self._leftovers = [(each, value, each.mark.replaced_value(value)) for each, value in new]
         self._may_be_spent = True
         self.state.restore_generators(self._start["generators"])
-        self._loaded, self._has_ended = position, position["has_ended"]
+        self._loaded = position
+        self._has_ended = position["has_ended"]
         with self._restoring(position, is_late=False):
             iterator = iter(self.loader)
         # Given the state of a pass that has ended, a loader begins the next, and the time for that has not come.
@@ -258,8 +270,10 @@ class StatefulPosition(ReplayedPosition):
         return self.tracker.restoring(position["tap"], paused=self._has_ended, own_state=True, is_late=is_late)
 
     def _next(self, iterator: Iterator[object]) -> object:
-        loaded, self._loaded = self._loaded, None
-        may_be_spent, self._may_be_spent = self._may_be_spent, False
+        loaded = self._loaded
+        self._loaded = None
+        may_be_spent = self._may_be_spent
+        self._may_be_spent = False
         if loaded and loaded["count"]:
             with self._tracking(), self._restoring(loaded, is_late=True):
                 return next(iterator)

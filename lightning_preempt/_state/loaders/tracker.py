@@ -39,15 +39,19 @@ class LoaderTracker:
         self, loader: DataLoader[object], name: str, baseline: Baseline, patches: Patches, *, always: bool = False
     ) -> None:
         self.loader: Any = loader
-        self._name, self._baseline, self._always = name, baseline, always
+        self._name = name
+        self._baseline = baseline
+        self._always = always
         self._state = ObjectState(baseline, {name: loader}, {"loader": loader})
-        self._own_state = self._is_late = False
+        self._own_state = False
+        self._is_late = False
         self.indices: SamplerProxy | None = None
         self.at_creation: GeneratorStates = {}  # What seeded the workers, and what they were forked with.
         self.delivered: WorkerStates = {}  # After each worker's last batch that was handed on.
         self.received: WorkerStates = {}  # After each worker's last batch that reached this process.
         self._saved: SavedWorkers | None = None
-        self._paused = self._is_tracking = False
+        self._paused = False
+        self._is_tracking = False
         patches.wrap(loader, "_get_iterator", self._make_iterator)
 
     @property
@@ -75,13 +79,19 @@ class LoaderTracker:
         With `own_state`, the workers get back only their generators. An iterator that `is_late` is made after the
         generators were restored, and must leave them as they are.
         """
-        self._saved, self._paused, self._own_state, self._is_late = saved, paused, own_state, is_late
+        self._saved = saved
+        self._paused = paused
+        self._own_state = own_state
+        self._is_late = is_late
         if self.indices is not None:
             self.indices.paused = paused
         try:
             yield
         finally:
-            self._saved, self._paused, self._own_state, self._is_late = None, False, False, False
+            self._saved = None
+            self._paused = False
+            self._own_state = False
+            self._is_late = False
             if self.indices is not None:
                 self.indices.paused = False
 
@@ -91,7 +101,8 @@ class LoaderTracker:
             return None
         iterator = self.loader._iterator
         # A pass that was cut short leaves work that still draws. A worker whose stream has ended does not answer.
-        tasks, is_working = iterator._task_info, iterator._workers_status
+        tasks = iterator._task_info
+        is_working = iterator._workers_status
         while any(len(task) == 1 and is_working[task[0]] for task in tasks.values()):
             key, data = iterator._get_data()
             tasks[key] += (data,)
@@ -124,8 +135,10 @@ class LoaderTracker:
     def _make_iterator(self, make: Callable[[], Any]) -> object:
         if _tracking.get(id(self.loader), self if self._always else None) is not self:
             return make()
-        loader, state = self.loader, self._state
-        self.received, now = {}, state.capture_generators() if self._is_late else None
+        loader = self.loader
+        state = self._state
+        self.received = {}
+        now = state.capture_generators() if self._is_late else None
         if self._saved:
             # Other workers are forked as a pass begins, and the state of that moment is in place already.
             has_own_moment = loader.persistent_workers and not self._own_state
@@ -155,7 +168,8 @@ class LoaderTracker:
     def _unwrap_batches(self, iterator: Any) -> None:
         """For the iterator's whole life, since persistent workers outlive the fit."""
         # Weak, because workers shut down when the last reference to their iterator goes.
-        kind, reference = type(iterator), weakref.ref(iterator)
+        kind = type(iterator)
+        reference = weakref.ref(iterator)
 
         def get_data() -> object:
             key, data = kind._get_data(reference())
@@ -168,7 +182,8 @@ class LoaderTracker:
             self.delivered[message.worker] = message.generators
             return message.batch
 
-        iterator._get_data, iterator._next_data = get_data, next_data
+        iterator._get_data = get_data
+        iterator._next_data = next_data
 
 
 def describe_workers(at_creation: GeneratorStates, workers: WorkerStates) -> SavedWorkers:

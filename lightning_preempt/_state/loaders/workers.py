@@ -40,8 +40,11 @@ class WorkerHooks:
     def __init__(
         self, loader: DataLoader[object], name: str, baseline: Baseline, saved: Mapping[int, bytes], own_state: bool
     ) -> None:
-        self._init, self._collate, self._saved = loader.worker_init_fn, loader.collate_fn, saved
-        self._name, self._own_state = name, own_state
+        self._init = loader.worker_init_fn
+        self._collate = loader.collate_fn
+        self._saved = saved
+        self._name = name
+        self._own_state = own_state
         self._scope = Scope(baseline.scope.exclude, baseline.scope.include, WORKER_BOUNDS, baseline.scope.ignored)
         self._signals = _preemption_signals()
 
