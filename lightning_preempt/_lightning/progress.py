@@ -125,7 +125,7 @@ class LoopProgress:
             caveats.append(f"accumulate_grad_batches was {before} and is {self._configured_accumulation}")
         caveats += metrics.restore(trainer, saved["metrics"], running_sums=not self._has_moved)
         for name, (held, placement) in saved.get("outputs", {}).items():
-            if not self._has_moved and not getattr(module, name, None):
+            if not self._has_moved:
                 setattr(module, name, devices.placed(held, placement, module.device))
         if self._is_resized:
             caveats += workarounds.schedules_too_short(trainer)

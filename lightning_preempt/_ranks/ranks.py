@@ -32,7 +32,7 @@ class Ranks:
     _mailbox: Mailbox
     _peers: Peers
     _meeting_point: MeetingPoint
-    _device: torch.device
+    _sends_from: torch.device
 
     def __init__(self) -> None:
         self.rank = 0
@@ -45,9 +45,9 @@ class Ranks:
         ranks = cls()
         ranks.rank = dist.get_rank()
         ranks.size = dist.get_world_size()
-        ranks._device = device if device and "gloo" not in dist.get_backend() else torch.device("cpu")
+        ranks._sends_from = device if device and "gloo" not in dist.get_backend() else torch.device("cpu")
         prefix = [f"lightning_preempt/{secrets.token_hex(4)}"]  # The store outlives a fit, and even a restart.
-        dist.broadcast_object_list(prefix, device=ranks._device)
+        dist.broadcast_object_list(prefix, device=ranks._sends_from)
         c10d: Any = dist.distributed_c10d
         ranks._mailbox = Mailbox(c10d.PrefixStore(prefix[0], c10d._get_default_store()))
         ranks._peers = Peers(ranks._mailbox, ranks.rank, (timeout or _DEFAULT_TIMEOUT).total_seconds())
@@ -124,7 +124,7 @@ class Ranks:
     def exchange(self, table: NDArray[np.uint8]) -> None:
         """Each rank has filled its own row, and gets the others. Shards go over the idle process group, for speed."""
         host = torch.from_numpy(table)
-        staged = host if self._device.type == "cpu" else torch.empty_like(host, device=self._device)
+        staged = host if self._sends_from.type == "cpu" else torch.empty_like(host, device=self._sends_from)
         staged[self.rank] = host[self.rank]
         for sending in [dist.broadcast(row, rank, async_op=True) for rank, row in enumerate(staged)]:
             sending.wait()

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import os
 import time
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
@@ -195,6 +196,10 @@ class Job:
             for suffix in ("-check", "-end", ""):
                 self.store.delete(f"{names.ATTEMPTS}/{attempt}{suffix}.json")
         self.forget_launches(history.launches)
+        checkpoints = self.store / names.CHECKPOINTS
+        with suppress(OSError):  # On a disk, a kill during pruning may have left a folder with no files.
+            for leftover in os.listdir(checkpoints.url):
+                (checkpoints / leftover).delete_if_empty()
         for folder in names.JOB_FOLDERS:
             (self.store / folder).delete_if_empty()
         self.store.delete_if_empty()

@@ -27,9 +27,10 @@ def as_data(config: Any) -> object:
 
 def from_data(data: object) -> object:
     try:
-        return importlib.import_module("omegaconf").OmegaConf.create(data, flags={"allow_objects": True})
+        omegaconf = importlib.import_module("omegaconf")
     except ImportError:
         return data
+    return omegaconf.OmegaConf.create(data, flags={"allow_objects": True})
 
 
 def is_config_class(cls: type) -> bool:

@@ -167,7 +167,7 @@ SWITCHED_OFF = {
         without_workers_state,
         "the data",
     ),
-    "position": (Script(), without(data.DataState, "resume", []), "the data"),
+    "position": (Script(), without(data.DataState, "restore", []), "the data"),
     "eval mode": (
         Script(val=None, callbacks=in_eval_mode_later),
         without(module.ModuleState, "restore", []),
@@ -257,7 +257,7 @@ class Scaled(Model):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"callbacks": lambda: [SetsRate()]}, "the learning rate is not as before"),
+        ({"callbacks": lambda: [SetsRate()]}, "you have changed optimizers.0.param_groups.0.lr"),
         ({"model": lambda: Scaled(2)}, "you have changed scale"),
         ({"trainer": {"accumulate_grad_batches": 2}}, "you have changed the Trainer's accumulate_grad_batches"),
         ({"train": lambda: loader(noisy=True, num_workers=1)}, "you have changed num_workers"),
@@ -265,13 +265,13 @@ class Scaled(Model):
         ({"ranks": 2}, "the job has been resized"),
     ],
 )
-def test_deliberate_change_is_no_fault(tmp_path, changes, words):
+def test_edit_is_listed_and_no_fault_is_guessed(tmp_path, changes, words):
     script = replace(NOISY, model=Scaled)
     interrupt(script, tmp_path)
     line = verdict(replace(script, **changes), tmp_path)
     assert words in line
     assert "verified" not in line
-    assert "differ" not in line
+    assert "Likely causes" not in line
 
 
 def test_weights_in_another_dtype_train_on(tmp_path):
@@ -279,7 +279,7 @@ def test_weights_in_another_dtype_train_on(tmp_path):
     assert "up to rounding in the loss" in verdict(Script(trainer={"precision": "bf16-true"}), tmp_path)
 
 
-def test_edited_code_is_no_fault(tmp_path, monkeypatch):
+def test_edited_code_is_listed(tmp_path, monkeypatch):
     monkeypatch.syspath_prepend(tmp_path)
     monkeypatch.setattr("sys.dont_write_bytecode", True)
     script = Script(lambda: __import__("mine").Mine())

@@ -8,6 +8,7 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback, Timer
 
 from tests.support import habits, kinds
+from tests.support.internals import save_before_every_validation
 from tests.support.processes import note
 from tests.support.sweep import CAVEAT, assert_continues
 from tests.support.training import Model, Script, kill_at
@@ -98,7 +99,7 @@ def rate(change):
     [
         ([None, lambda _: 0.001, lambda _: 0.001], [0.02, 0.001, 0.001]),
         ([None, lambda lr: lr / 2, lambda lr: lr / 2], [0.02, 0.01, 0.01]),
-        ([lambda lr: lr / 2, lambda lr: lr / 2, lambda lr: lr / 4], [0.01, 0.01, 0.0025]),
+        ([lambda lr: lr / 2, lambda lr: lr / 2, lambda lr: lr / 4], [0.01, 0.01, 0.005]),
         ([lambda _: 0.002, lambda _: 0.0002, None], [0.002, 0.0002, 0.0002]),
     ],
     ids=["set", "halved", "another factor", "lowered tenfold twice"],
@@ -149,7 +150,7 @@ def test_log_names_what_was_put_back_and_exclude_state_works_on_a_running_job(tm
     assert not any(name in put_back for name in ("module.steps", "module.pid"))
 
 
-def test_file_opened_at_first_use_is_named_in_the_one_warning(tmp_path):
+def test_file_opened_at_first_use_is_named_and_left_to_the_script(tmp_path):
     class Logs(L.Callback):
         is_open = False
 
@@ -159,8 +160,37 @@ def test_file_opened_at_first_use_is_named_in_the_one_warning(tmp_path):
             print(file=self.file)
 
     output = assert_resumes_exactly(Script(callbacks=lambda: [Logs()]), tmp_path)[1]
-    assert output.count(CAVEAT) == 1
-    assert all(words in output for words in ("callbacks.Logs.file is a TextIOWrapper", "state_dict", "exclude_state"))
+    assert CAVEAT not in output
+    (line,) = (line for line in output.splitlines() if "Left to the script" in line)
+    assert all(words in line for words in ("Logs.file is a TextIOWrapper", "is_open was set once", "include_state"))
+
+
+def test_what_a_save_hook_does_to_its_own_attributes_stands(tmp_path):
+    class Journal(L.Callback):
+        def __init__(self):
+            self.rows = []
+
+        def on_train_batch_end(self, trainer, *_):
+            self.rows.append(trainer.global_step)
+
+        def on_save_checkpoint(self, *_):
+            while self.rows:
+                note("row", self.rows.pop(0))
+
+    run = Script().launch(tmp_path, Journal(), every_n_train_steps=5).ok()
+    assert [row for key, row in run.events() if key == "row"] == list(range(1, 13))
+
+
+def test_hooks_see_plain_numbers(tmp_path):
+    def look(trainer, module):
+        group = trainer.optimizers[0].param_groups[0]
+        note("classes", [type(group["lr"]).__name__, type(trainer.max_steps).__name__])
+        group["lr"] = 0.005
+
+    script = Script(callbacks=lambda: [LambdaCallback(on_train_start=look)], trainer={"max_steps": 8})
+    script.launch(tmp_path, kill_at(8, "on_validation_end"), before=save_before_every_validation).killed()
+    run = script.launch(tmp_path).ok()
+    assert (run["start"], run["classes"], run["result"]) == (8, ["float", "int"], script.result())
 
 
 def test_layer_that_cannot_be_made_again_stops_the_resume_and_says_how(tmp_path):

@@ -1,5 +1,6 @@
 from lightning_preempt._manager.retention import expendable
 from lightning_preempt._store.names import Attempt, CheckpointName
+from tests.support.attempts import save, start_attempt
 
 
 def name(sequence, attempt=1, line=1, fit=1, step=0):
@@ -31,3 +32,11 @@ def test_leaves_newer_attempts_other_lines_and_other_fits():
 def test_keeps_the_last_healthy_one():
     present = [name(sequence) for sequence in range(1, 6)]
     assert expendable(present, present, name(5), keep_last=2, healthy=name(2)) == [name(1), name(3)]
+
+
+def test_deleting_a_job_removes_a_folder_that_a_killed_pruning_left_empty(tmp_path):
+    manager, _ = start_attempt(tmp_path)
+    save(manager, 1)
+    (tmp_path / "job/_checkpoints/line1-attempt1-00000000-fit1-seq0-step0").mkdir()
+    manager.job.delete()
+    assert list(tmp_path.iterdir()) == []

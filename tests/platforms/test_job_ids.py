@@ -54,12 +54,13 @@ def test_id_is_detected(environment, expected, monkeypatch):
     assert PreemptCheckpoint("/runs", job_id="given").job_url == "/runs/given"
 
 
-def test_id_that_spark_gives_every_job_keeps_only_a_folder_that_began_under_it(tmp_path, monkeypatch):
+def test_id_that_spark_gives_every_job_counts_only_where_the_user_sets_it(tmp_path, monkeypatch):
     monkeypatch.setenv("TORCHELASTIC_RUN_ID", "0")
     (tmp_path / "0/_attempts").mkdir(parents=True)
-    assert PreemptCheckpoint(tmp_path).job_url == f"{tmp_path}/0"
     with pytest.raises(ConfigurationError, match="No job ID was found"):
         PreemptCheckpoint("s3://bucket/runs")
+    monkeypatch.setenv("LIGHTNING_PREEMPT_JOB_ID", "0")
+    assert PreemptCheckpoint(tmp_path).job_url == f"{tmp_path}/0"
 
 
 def test_id_with_an_unexpanded_variable_gets_a_warning(tmp_path):

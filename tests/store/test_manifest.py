@@ -52,8 +52,8 @@ def test_every_flipped_bit_is_damage_and_never_a_newer_format():
 
 
 def test_newer_format_is_refused_by_name():
-    with pytest.raises(IncompatibleCheckpointError, match=r"format version 3.*Upgrade"):
-        Manifest.decode(sealed({"format": 3, "anything": "else"}))
+    with pytest.raises(IncompatibleCheckpointError, match=r"format version 4.*Upgrade"):
+        Manifest.decode(sealed({"format": 4, "anything": "else"}))
 
 
 @pytest.mark.parametrize(

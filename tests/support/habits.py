@@ -156,13 +156,8 @@ class Modal(torch.optim.SGD):
 
 
 class DisturbsWhenSaved(Model):
-    saves = 0
-
-    def training_step(self, batch, batch_idx):
-        return self.loss(batch) * (1 + self.saves)
-
     def on_save_checkpoint(self, checkpoint):
-        self.saves += 1
+        checkpoint["token"] = torch.rand(()).item(), random.random()
         self.eval().trainer.optimizers[0].train(False)
         checkpoint["state_dict"] = {name: value.half() for name, value in checkpoint["state_dict"].items()}
 
@@ -212,11 +207,11 @@ class SeedsAtFirstUse:
     """As transformers' collators do, in each process."""
 
     def __init__(self):
-        self.sources, self.owner_pid = {}, None
+        self.sources = {}
 
     def __call__(self, samples):
-        if self.owner_pid != os.getpid():
-            self.sources["scale"], self.owner_pid = random.Random(1), os.getpid()
+        if not self.sources:
+            self.sources["scale"] = random.Random(1)
         return default_collate(samples) * self.sources["scale"].uniform(0.5, 2)
 
 

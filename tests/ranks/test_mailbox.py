@@ -15,7 +15,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from lightning_preempt._errors import RankLostError
-from lightning_preempt._io import peers
+from lightning_preempt._ranks import peers
+from lightning_preempt._ranks.mailbox import Mailbox
 from lightning_preempt._ranks.meetings import MeetingPoint
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store.threads import in_background
@@ -30,6 +31,16 @@ def join(**options):
     return Ranks.join(**options)
 
 
+def keep_beating(ranks):
+    """As a session's supervisor does."""
+
+    def beat():
+        while not ranks._peers._has_left.wait(peers.BEAT_SECONDS):
+            ranks.beat()
+
+    in_background(beat)
+
+
 def test_collectives_through_the_rendezvous_store():
     def main():
         ranks = join()
@@ -40,6 +51,10 @@ def test_collectives_through_the_rendezvous_store():
         assert ranks.maximum([ranks.rank, -ranks.rank]) == [2, 0]
         large = [random.Random(rank).randbytes(5 << 20) for rank in range(3)]
         assert ranks.gather(large[ranks.rank]) == large
+        if ranks.rank:  # The store refuses 8 MiB at once.
+            ranks.send("large", 0, large[ranks.rank] + large[0])
+        else:
+            assert [ranks.receive("large", rank) for rank in (1, 2)] == [each + large[0] for each in large[1:]]
         ranks.exchange(table := np.full((3, 2), ranks.rank, np.uint8))
         assert table.tolist() == [[0, 0], [1, 1], [2, 2]]
         note("sum", ranks.combine(ranks.rank, sum))
@@ -74,8 +89,8 @@ def test_rank_that_has_gone_is_noticed(fate, is_remote, words, waiting_for, monk
 
     def main():
         ranks = join()
-        ranks.start_heartbeat()
-        wait_until(lambda: ranks._mailbox.get("beat1") != b"starting")
+        keep_beating(ranks)
+        wait_until(lambda: ranks._mailbox.get(["beat1"]) != [0])
         if ranks.rank == 1:
             os.kill(os.getpid(), fate) if fate else ranks.leave()
             threading.Event().wait()
@@ -107,9 +122,9 @@ def test_rank_that_is_only_slow_is_waited_for(case, monkeypatch):
         ranks, looks, find_lost = join(), [], peers.Peers._find_lost
         peers.Peers._find_lost = lambda *arguments: (looks.append(1), find_lost(*arguments))[1]
         if case == "on this machine":  # It has begun to beat, and now holds the GIL.
-            ranks._mailbox.set(f"beat{ranks.rank}", b"1")
+            ranks.beat()
         elif case == "beating":
-            ranks.start_heartbeat()
+            keep_beating(ranks)
         if ranks.rank == 0:
             waiting = in_background(lambda: ranks.receive("late", 1))
             wait_until(lambda: len(looks) > 1.5 * peers.MISSED_BEATS or waiting.done())
@@ -133,7 +148,7 @@ def spin(is_ready):
 @given(st.lists(st.tuples(st.integers(0, 2), st.booleans() | st.just(False)), max_size=60))
 def test_ranks_meet_at_the_same_steps_in_any_order_of_arrival(arrivals):
     store = dist.HashStore()
-    points, steps, meetings = [MeetingPoint(store, 3, spin) for _ in range(3)], [0] * 3, [[], [], []]
+    points, steps, meetings = [MeetingPoint(Mailbox(store), 3, spin) for _ in range(3)], [0] * 3, [[], [], []]
     due = set()  # For each piece of news, the last step at which a meeting may still come.
     for rank, has_news in [*arrivals, *[(rank, False) for _ in range(62) for rank in range(3)]]:
         is_waiting = meetings[rank][-1:] == [steps[rank]] and min(steps) < steps[rank]
@@ -153,7 +168,7 @@ def test_ranks_that_race_meet_at_the_same_places_and_none_waits_for_ever(odds_of
     store, barrier = dist.HashStore(), threading.Barrier(4, timeout=30)
 
     def train(rank):
-        point, chance, meetings = MeetingPoint(store, 4, spin), random.Random(rank), []
+        point, chance, meetings = MeetingPoint(Mailbox(store), 4, spin), random.Random(rank), []
         for place in range(1, 1500):
             has_news = place < 1000 and chance.random() < 0.02
             if (place % 5 == 0 or chance.random() >= odds_of_skipping) and point.meet(place, has_news=has_news):
