@@ -12,7 +12,8 @@ import torch
 
 from benchmarks.arms import ARMS, COPY, OURS, change, flush, gpt2, size, small_gpt2
 from benchmarks.tools import MIB, bucket, in_own_process, peak_memory, resident, timed, warm_memory
-from lightning_preempt import ShardedCheckpointIO, checkpoint_io, load_checkpoint
+from lightning_preempt import ShardedCheckpointIO, load_checkpoint
+from lightning_preempt._io import sharded
 from lightning_preempt._io.staging import StagingBuffer
 
 
@@ -73,7 +74,7 @@ def stall():
         original = getattr(owner, name)
         setattr(owner, name, watched)
 
-    watch(checkpoint_io, "flatten")
+    watch(sharded, "flatten")
     watch(StagingBuffer, "stage")
     with tempfile.TemporaryDirectory() as root:
         for _ in range(41):

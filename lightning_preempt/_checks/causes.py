@@ -7,17 +7,15 @@ _KEEP_IT = "Keep such state in an attribute, or save it in on_save_checkpoint"
 
 _AFTER_RESUME = {
     Quantity.DATA: (
-        "a split or a shuffle that is not seeded, files that have changed or are listed in another order, or a "
-        f"dataset, sampler or transform with state in {_HIDDEN_STATE}. Call lightning.seed_everything before making "
-        f"the dataset, and sort lists of files. {_KEEP_IT}"
+        "files that have changed or are listed in another order, or a dataset, sampler or transform with state in "
+        f"{_HIDDEN_STATE}. Sort lists of files. {_KEEP_IT}"
     ),
     Quantity.COUNTERS: (
         "a scheduler or a metric that a hook makes anew, or whose state_dict leaves something out. Make it once, "
         "before training starts"
     ),
     Quantity.LOSS: (
-        f"the model or a callback has state in {_HIDDEN_STATE}, or draws from an unseeded source or the clock. "
-        f"{_KEEP_IT}"
+        f"the model or a callback has state in {_HIDDEN_STATE}, or draws from the clock or the system. {_KEEP_IT}"
     ),
     Quantity.RATES: f"a schedule that follows the clock, or has state in {_HIDDEN_STATE}. {_KEEP_IT}",
     Quantity.UPDATE: (
@@ -25,18 +23,18 @@ _AFTER_RESUME = {
         f"clipping with state in {_HIDDEN_STATE}. {_KEEP_IT}"
     ),
 }
-_SEED_IT = "Call lightning.seed_everything(0, workers=True) first, and give a seed to each generator that you make"
+_UNSEEDED = "the script does not seed its generators. Call lightning.seed_everything(0, workers=True) first"
+_SEED_IT = "Give a seed to each generator that you make"
 _BETWEEN_RUNS = {
     Quantity.DATA: (
-        f"an unseeded shuffle, split or augmentation, or the order of a set or of a folder's files. {_SEED_IT}. "
-        "Sort what you list, and set PYTHONHASHSEED"
+        f"a shuffle, split or augmentation with a generator of its own, or the order of a set or of a folder's files. "
+        f"{_SEED_IT}. Sort what you list, and set PYTHONHASHSEED"
     ),
     Quantity.COUNTERS: "something is logged or scheduled by the clock. Do that by steps",
-    Quantity.LOSS: f"the model draws from an unseeded source or the clock. {_SEED_IT}",
+    Quantity.LOSS: f"the model draws from a generator of its own, or from the clock. {_SEED_IT}",
     Quantity.RATES: "a schedule that follows the clock. Make it follow the steps",
-    Quantity.UPDATE: f"the optimizer or a callback draws from an unseeded source. {_SEED_IT}",
+    Quantity.UPDATE: f"the optimizer or a callback draws from a generator of its own. {_SEED_IT}",
 }
-OF_OTHER_START = f"the model is built before the script seeds, or it does not seed. {_SEED_IT}"
 OF_SAVING = "on_save_checkpoint or a state_dict changes what we cannot undo, such as a global. Make it change nothing"
 OF_NO_RESUME = "auto_resume is off, or job_id or name is new at each launch. Make them the same for every attempt"
 OF_ROUNDING = (
@@ -47,6 +45,8 @@ OF_ROUNDING = (
 
 def after_resume(quantity: Quantity, before: Fingerprint, now: Fingerprint) -> str:
     found = [_AFTER_RESUME[quantity]]
+    if not now.get("is_seeded", True):
+        found.insert(0, _UNSEEDED)
     if moved := moved_generators(before, now):
         found.insert(0, f"an extra or a missing draw from the generator of {' and of '.join(moved)}")
     if quantity >= Quantity.LOSS and (old := before.get("hardware")) != (new := now.get("hardware")):
@@ -54,5 +54,9 @@ def after_resume(quantity: Quantity, before: Fingerprint, now: Fingerprint) -> s
     return "; or ".join(found)
 
 
-def between_runs(quantity: Quantity) -> str:
-    return _BETWEEN_RUNS[quantity]
+def between_runs(quantity: Quantity, now: Fingerprint) -> str:
+    return _BETWEEN_RUNS[quantity] if now.get("is_seeded", True) else _UNSEEDED
+
+
+def of_other_start(now: Fingerprint) -> str:
+    return "the model is built before the script seeds" if now.get("is_seeded", True) else _UNSEEDED

@@ -30,10 +30,12 @@ class Fingerprint(TypedDict, total=False):
     generators: dict[str, str]
     choices: dict[str, str]  # What the user may change on purpose between attempts.
     hardware: str
+    is_seeded: bool
     is_deterministic: bool
     losses: list[float]
     tolerance: float  # The relative error that other kernels may cause at this precision.
     update: list[list[float]]  # For a sample of the weights: the change, and the spacing of floats there.
+    untouched: str  # A digest of which parameters the step has left alone.
     weights: str  # A digest of many more, after the step.
 
 
@@ -73,7 +75,7 @@ def compare(before: Fingerprint, now: Fingerprint) -> list[Finding]:
     findings = {finding.quantity: finding for finding in _compare(before, now)}
     data, loss, update = (findings.get(each) for each in (Quantity.DATA, Quantity.LOSS, Quantity.UPDATE))
     is_same_step = loss and loss.match is Match.EXACT and not (update and update.match is Match.DIFFERENT)
-    if data and data.match is Match.DIFFERENT and is_same_step and _shares_a_field(before["batch"], now["batch"]):
+    if data and data.match is not Match.EXACT and is_same_step and _shares_a_field(before["batch"], now["batch"]):
         findings[Quantity.DATA] = data._replace(match=Match.NO_EFFECT)
     return list(findings.values())
 
@@ -98,7 +100,9 @@ def _compare(before: Fingerprint, now: Fingerprint) -> Iterator[Finding]:
         yield _compare_numbers(Quantity.LOSS, before["losses"], now["losses"], tolerance, _SMALLEST_LOSS)
     if before.get("rates") and "rates" in now:
         yield _compare_numbers(Quantity.RATES, before["rates"], now["rates"], 1e-6, 0.0)
-    if before.get("update") and "update" in now:
+    if before.get("untouched", now.get("untouched")) != now.get("untouched", before.get("untouched")):
+        yield Finding(Quantity.UPDATE, Match.DIFFERENT, "other parameters were updated")
+    elif before.get("update") and "update" in now:
         finding = _compare_updates(before["update"], now["update"], tolerance)
         yield (
             finding

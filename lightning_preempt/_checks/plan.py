@@ -11,6 +11,8 @@ from lightning_preempt._errors import ConfigurationError
 
 VARIABLE = "LIGHTNING_PREEMPT_REHEARSAL"  # Private: the folder of one launch.
 CREDENTIALS = "credentials"  # A pipe in the scratch folder, so that they never lie on a disk.
+USUAL_STEPS = 40
+MOST_STEPS = 1000
 _HOLD_SECONDS = 120.0
 
 
@@ -32,6 +34,7 @@ class Event(TypedDict, total=False):
     batches: int  # Done, over all epochs.
     ranks: int  # From here on, by kind.
     restoring_seconds: float
+    validates: bool
     epoch: int
     ends_step: bool
     fingerprint: Fingerprint
@@ -52,11 +55,14 @@ class SaveFigures(TypedDict):
 
 
 class Plan(NamedTuple):
-    """What one launch is to do. It stops after `steps`, or once `batches` are done if that is given."""
+    """What one launch is to do. It stops after `steps`, or once `batches` are done if that is given.
+
+    With neither, it takes `USUAL_STEPS`, and more until it is past an epoch's end and a validation, up to `MOST_STEPS`.
+    """
 
     folder: str
     store: str
-    steps: int
+    steps: int | None
     batches: int | None = None
     is_protected: bool = False  # Otherwise the callback only watches.
     interruption: Interruption | None = None
@@ -70,6 +76,10 @@ class Plan(NamedTuple):
     def machine(self) -> Path:
         """Takes the run's logs and `.ckpt` files. It is emptied for each launch, as a new machine would be."""
         return self.scratch / "machine"
+
+    @property
+    def temporary(self) -> Path:
+        return self.machine / "tmp"
 
     @property
     def file(self) -> Path:

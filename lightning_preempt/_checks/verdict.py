@@ -23,10 +23,11 @@ class RankResult(NamedTuple):
     findings: list[Finding]
     edits: list[str]  # What the user has changed since the earlier attempt.
     cause: str  # Of its first difference.
+    missing: list[str]  # State that did not come back.
 
 
 class Verdict(NamedTuple):
-    """`outcome` is what `status` shows: verified, rounding, differs or unchecked."""
+    """`outcome` is what `status` shows: verified, rounding, partial, differs or unchecked."""
 
     outcome: str
     message: str
@@ -37,10 +38,10 @@ def unchecked(step: int, *, is_resized: bool = False) -> Verdict:
     return Verdict("unchecked", f"There is nothing to compare the resume from step {step} with: {why}.")
 
 
-def judge_rank(before: Fingerprint, now: Fingerprint, edits: list[str]) -> RankResult:
+def judge_rank(before: Fingerprint, now: Fingerprint, edits: list[str], missing: list[str]) -> RankResult:
     findings = compare(before, now)
     first = next((finding for finding in findings if finding.match is Match.DIFFERENT), None)
-    return RankResult(findings, edits, causes.after_resume(first.quantity, before, now) if first else "")
+    return RankResult(findings, edits, causes.after_resume(first.quantity, before, now) if first else "", missing)
 
 
 def judge(step: int, results: Sequence[RankResult]) -> Verdict:
@@ -83,10 +84,14 @@ def _agreement(step: int, results: Sequence[RankResult]) -> Verdict:
     where = f" on {ranks} of {counted(len(results), 'rank')}" if len(results) > 1 else ""
     rounded = [_COMPARED[each] for each in sorted({each.quantity for each in findings if each.match is Match.ROUNDING})]
     how = f"up to rounding in {' and '.join(rounded)}, so not bit for bit" if rounded else "bit for bit"
-    message = (
-        f"The resume from step {step} is verified: {', '.join(most)}{' and ' * bool(most)}{last} match the earlier "
-        f"attempt's{where}, {how}."
-    )
+    matches = f"{', '.join(most)}{' and ' * bool(most)}{last} match the earlier attempt's{where}, {how}"
+    if missing := sorted({name for result in results for name in result.missing}):
+        return Verdict(
+            "partial",
+            f"The resume from step {step} is partial: {matches}, but {listed(missing, 20, ', ')} did not come back. "
+            "Keep such state in an attribute or save it in a hook, or name it in exclude_state= if it does not matter.",
+        )
+    message = f"The resume from step {step} is verified: {matches}."
     if idle := next((finding.detail for finding in findings if finding.match is Match.NO_EFFECT), None):
         message += f" That leaves out {idle}, which had other values and no effect on the step."
     return Verdict("rounding" if rounded else "verified", message)

@@ -78,7 +78,7 @@ def status(report: Mapping[str, Any]) -> None:
         ]
         table(headers, [_attempt_row(row) for row in report["attempts"]])
     for row in report["attempts"]:
-        if row["check"] == "differs":
+        if row["check"] in ("differs", "partial"):
             click.echo(f"\nAttempt {row['attempt']}: {printable(row['check_message'])}")
     if report["is_estimate"]:
         click.echo("\n~ is an estimate: a killed attempt is taken to have died halfway between two saves.")

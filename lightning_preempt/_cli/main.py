@@ -241,10 +241,12 @@ def prune(
 
 @main.command(context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
-@click.option("--steps", type=click.IntRange(2), default=40, show_default=True, help="Optimizer steps to compare.")
+@click.option(
+    "--steps", type=click.IntRange(2), help="Optimizer steps to compare. By default 40, or past an epoch's end."
+)
 @click.option("--store", metavar="URL", help="Keep the scratch job in a new folder there, to try that bucket too.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
-def rehearse(command: tuple[str, ...], steps: int, store: str | None, as_json: bool) -> None:
+def rehearse(command: tuple[str, ...], steps: int | None, store: str | None, as_json: bool) -> None:
     """Prove that your own script resumes exactly: lightning-preempt rehearse -- python train.py ARGS
 
     Runs COMMAND undisturbed twice, then kills and reruns it, and compares every step. It uses a scratch store, and

@@ -17,8 +17,10 @@ from lightning_preempt._errors import StateChangedError
 from lightning_preempt._io.cuda import QueuedCopies
 from lightning_preempt._io.fingerprint import digest_on_host, digests, marginal_sums
 from lightning_preempt._io.plan import PlannedPiece
+from lightning_preempt._patches import Patches
 
 ON_CUDA = False  # Until `make test-gpu`, which switches this on, has passed on a GPU.
+_FREEING_METHODS = ("resize_", "_share_fd_cpu_", "_share_filename_cpu_")  # Of a storage.
 
 
 def can_defer(tensor: torch.Tensor) -> bool:
@@ -48,6 +50,9 @@ class DeferredCopy:
         self._tasks += [partial(self._digest, piece, source, source.data_ptr()) for piece, source in others.items()]
         self._unfinished = len(self._tasks)
         self._changed = threading.Condition()
+        self._guards = Patches()  # Until the copy is made, whatever would free memory waits for it.
+        for name in _FREEING_METHODS:
+            self._guards.set(torch.UntypedStorage, name, self._after_copy(getattr(torch.UntypedStorage, name)))
 
     def fence(self) -> None:
         """For the training thread, before the optimizer's step. It takes a share of what is left."""
@@ -65,6 +70,7 @@ class DeferredCopy:
                     self._changed.notify_all()
         with self._changed:
             self._changed.wait_for(lambda: not self._unfinished)
+            self._guards.close()
 
     def verify(self) -> int:
         """Raises unless the copy is of the boundary. Returns a digest that must be the same on all ranks, or 0."""
@@ -75,6 +81,13 @@ class DeferredCopy:
                 raise StateChangedError(f"{piece.tensor} changed before the optimizer's step")
         shared = sorted(item for item in self._digests.items() if item[0].tensor in self._replicated)
         return xxhash.xxh3_64_intdigest(repr(shared).encode()) if self._replicated else 0
+
+    def _after_copy(self, method: Callable[..., object]) -> Callable[..., object]:
+        def guarded(*args: object, **kwargs: object) -> object:
+            self.copy()
+            return method(*args, **kwargs)
+
+        return guarded
 
     def _take(self) -> Callable[[], None] | None:
         with self._changed:

@@ -1,7 +1,7 @@
 """Splits a state tree into JSON and a flat table of dense tensors. `rebuild` is the inverse.
 
 In the JSON, scalars and lists stand for themselves. Anything else is an object with one key: a tag from the table in
-`_values/types.py`, or one of "tensor", "distributed", "object", "member" and "pickle".
+`_values/types.py`, or one of "tensor", "distributed", "wrapper", "wrapper_part", "object", "member" and "pickle".
 """
 
 import enum
@@ -22,6 +22,7 @@ from lightning_preempt._io import fragments
 from lightning_preempt._log import printable
 from lightning_preempt._store.manifest import MAX_DIMENSIONS
 from lightning_preempt._values import dtensors, objects
+from lightning_preempt._values.arrays import is_freed, is_wrapper
 from lightning_preempt._values.types import MAX_INTEGER_BITS, split_bytes, type_of
 from lightning_preempt._values.walk import Path
 
@@ -89,9 +90,19 @@ class _Flattener:
             parts: Any = row.split(value)
             is_several = type(parts) is tuple
             return {row.tag: [self._member(each, path) for each in parts] if is_several else self._member(parts, path)}
+        if dtensors.is_distributed(value) and is_wrapper(local := dtensors.local(value)):
+            # How its inner tensors divide is the subclass's secret, so only the same part of the whole can take it.
+            box = [list(each) for each in dtensors.part_of(value)]
+            return {"wrapper_part": [tensor_name(*path), box, self._wrapper(local, path)]}
         if dtensors.is_distributed(value):
             return self._part(dtensors.local(value), dtensors.part_of(value), path, (path,))
-        return self._pickled(value, path)
+        return self._wrapper(value, path) if is_wrapper(value) else self._pickled(value, path)
+
+    def _wrapper(self, tensor: Any, path: Path) -> Json:
+        names, context = tensor.__tensor_flatten__()
+        inner = {name: getattr(tensor, name).detach() for name in names}
+        parts = self.encode([inner, context, tensor.shape, tensor.stride()], path)
+        return {"wrapper": [objects.class_name(type(tensor)), place(path), parts]}
 
     def _member(self, part: object, path: Path) -> Json:
         if isinstance(part, ItemsView):
@@ -183,7 +194,7 @@ _PICKLE: Any = SimpleNamespace(**{**vars(pickle), "Pickler": _Pickler})
 
 def _is_dense(tensor: torch.Tensor) -> bool:
     is_special = tensor.requires_grad or tensor.is_quantized or tensor.is_nested or tensor.is_meta
-    return tensor.layout is torch.strided and not is_special and tensor.ndim <= MAX_DIMENSIONS
+    return tensor.layout is torch.strided and not is_special and tensor.ndim <= MAX_DIMENSIONS and not is_freed(tensor)
 
 
 def _view(tensor: torch.Tensor) -> tuple[object, ...]:

@@ -139,11 +139,16 @@ class _RankLoad:
             raise StoreError(
                 f"A shard of {self._folder} was corrupted between two ranks. Check their network and memory."
             )
+        templates, classes = self._options.target
         tensors = self.assembly.tensors
         tensors.update({name: dtensors.like(template, tensors[name]) for name, template in self._templates.items()})
         with _failure_is_no_damage(self._folder):
             return rebuild(
-                self._tree, tensors, weights_only=self._options.weights_only, classes=self._options.target.classes
+                self._tree,
+                tensors,
+                weights_only=self._options.weights_only,
+                classes=classes,
+                template_for=lambda name, shape: templates and templates(name, shape, True),
             )
 
 

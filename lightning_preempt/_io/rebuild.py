@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import pkgutil
 from collections.abc import Callable, Collection, Mapping
 from types import SimpleNamespace
 from typing import Any
@@ -11,11 +12,13 @@ import torch
 from lightning_preempt._errors import IncompatibleCheckpointError
 from lightning_preempt._io.flatten import Json, placeholder
 from lightning_preempt._log import printable
+from lightning_preempt._values import dtensors
 from lightning_preempt._values.arrays import as_integers
-from lightning_preempt._values.objects import ScriptClasses, build, plain_base, set_attribute
+from lightning_preempt._values.objects import ScriptClasses, build, class_name, plain_base, set_attribute
 from lightning_preempt._values.types import JOINS, join_bytes
 
 _Items = list[tuple[Json, Json]]
+_TemplateFor = Callable[[str, dtensors.Shape], object]  # The live DTensor that a stored one is to be laid out as.
 
 SAFE_LOAD_FIX = (
     "Store plain values instead, allow the class with torch.serialization.add_safe_globals, "
@@ -24,10 +27,15 @@ SAFE_LOAD_FIX = (
 
 
 def rebuild(
-    tree: Json, tensors: Mapping[str, torch.Tensor], *, weights_only: bool, classes: ScriptClasses | None = None
+    tree: Json,
+    tensors: Mapping[str, torch.Tensor],
+    *,
+    weights_only: bool,
+    classes: ScriptClasses | None = None,
+    template_for: _TemplateFor = lambda name, shape: None,
 ) -> Any:
     """With `classes`, the script's own objects are filled in, and get a stand-in where it no longer has their class."""
-    return _Rebuilder(tensors, weights_only, classes).decode(tree)
+    return _Rebuilder(tensors, weights_only, classes, template_for).decode(tree)
 
 
 def tensor_names(node: Json, kinds: Collection[str] = ("tensor", "distributed")) -> set[str]:
@@ -49,12 +57,21 @@ def items_of(node: Json) -> _Items:
 class _Rebuilder:
     """One walk over a stored tree. A node of the wrong shape raises."""
 
-    def __init__(self, tensors: Mapping[str, torch.Tensor], weights_only: bool, classes: ScriptClasses | None) -> None:
+    def __init__(
+        self,
+        tensors: Mapping[str, torch.Tensor],
+        weights_only: bool,
+        classes: ScriptClasses | None,
+        template_for: _TemplateFor,
+    ) -> None:
+        self._template_for = template_for
         self._tensors = dict(tensors)
         self._weights_only = weights_only
         self._classes = classes
         self._kinds: dict[str, Callable[..., object]] = {
             "tensor": self._dense,
+            "wrapper": self._wrapper,
+            "wrapper_part": self._wrapper_part,
             "object": self._object,
             "member": self._member,
             "pickle": self._unpickle,
@@ -79,6 +96,28 @@ class _Rebuilder:
                     as_integers(tensor).permute(order).contiguous().view(tensor.dtype).permute(inverse)
                 )
         return self._tensors[name]
+
+    def _wrapper(self, kind: str, place: str, parts: Json) -> object:
+        """Its class must be one that the script uses, or that its library has declared safe to load."""
+        declared = (each for each in torch.serialization.get_safe_globals() if isinstance(each, type))
+        cls: Any = next((each for each in declared if class_name(each) == kind), None)
+        cls = cls or (self._classes and self._classes.find(kind))
+        if not cls and not self._weights_only:
+            cls = pkgutil.resolve_name(kind)
+        if not (cls and issubclass(cls, torch.Tensor)):
+            raise IncompatibleCheckpointError(
+                printable(f"{place} is a {kind}. Import it before `fit`, and pass it to add_safe_globals.")
+            )
+        return cls.__tensor_unflatten__(*self.decode(parts))
+
+    def _wrapper_part(self, name: str, box: list[list[int]], local: Json) -> object:
+        part = dtensors.DTensorPart(*map(tuple, box))
+        template = self._template_for(name, part.whole)
+        if not (dtensors.is_distributed(template) and dtensors.part_of(template) == part):
+            raise IncompatibleCheckpointError(
+                f"{printable(name)} is quantized and sharded, and loads only on the mesh that saved it. Use that one."
+            )
+        return dtensors.like(template, self.decode(local))
 
     def _object(self, kind: str, place: str, data: Json, member: str | None, contents: Json, items: _Items) -> object:
         if data is not None:

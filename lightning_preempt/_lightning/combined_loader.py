@@ -6,8 +6,9 @@ from typing import TYPE_CHECKING, TypedDict, cast
 
 from lightning_preempt._patches import NotPickled, Patches
 from lightning_preempt._state.attributes.baseline import Baseline
-from lightning_preempt._state.loaders.positions import LoaderShape, SavedPosition
+from lightning_preempt._state.loaders.positions import IndexedPosition, LoaderShape, SavedPosition
 from lightning_preempt._state.loaders.streams import position_for
+from lightning_preempt._state.repeat import Input
 from lightning_preempt._values.generators import GeneratorStates
 
 if TYPE_CHECKING:
@@ -35,10 +36,10 @@ def named_loaders(stage: str, combined: "CombinedLoader | None") -> dict[str, ob
 class TrackedLoaders(NotPickled):
     """What Lightning's fetcher takes for its CombinedLoader. The real one keeps showing the user's loaders."""
 
-    def __init__(self, combined: "CombinedLoader", baseline: Baseline, patches: Patches) -> None:
+    def __init__(self, combined: "CombinedLoader", baseline: Baseline, step: Input, patches: Patches) -> None:
         self.combined = combined
         loaders = named_loaders("train", combined)
-        self.positions = [position_for(loader, name, baseline, patches) for name, loader in loaders.items()]
+        self.positions = [position_for(loader, name, baseline, step, patches) for name, loader in loaders.items()]
         self._fetcher: _PrefetchDataFetcher
         self._resume_at: EpochPosition | None = None
         self._before_fetch: Callable[[], EpochPosition] | None = None
@@ -67,6 +68,15 @@ class TrackedLoaders(NotPickled):
     def _looks_ahead(self) -> bool:
         """Without a length, Lightning fetches one batch ahead. Our position is then from before that batch."""
         return self._fetcher.length is None and hasattr(self._fetcher, "batches")
+
+    def peek(self) -> list[object]:
+        """The next batch, if no stream loses it by that. Only for a fit that is stopping."""
+        fetcher = self._fetcher
+        if not hasattr(fetcher, "batches"):  # Then `training_step` fetches for itself.
+            return []
+        if fetcher.batches:
+            return [fetcher.batches[0][0]]
+        return [next(fetcher)[0]] if all(isinstance(each, IndexedPosition) for each in self.positions) else []
 
     def feed(self, fetcher: object) -> None:
         """Lightning drops the fetcher at the end of the fit."""

@@ -66,6 +66,7 @@ class _LoaderSetup:
         self._stage = stage
         self._script = script
         self.made: Description = {}  # In this attempt.
+        self.lost: list[str] = []  # The attributes that a resume had to make them without.
         self._repeated: object = None
 
     def set_up(self, set_up: Callable[[], None]) -> bool:
@@ -111,11 +112,12 @@ class _LoaderSetup:
 
     def _repeatable(self, inputs: LoaderInputs) -> AbstractContextManager[None]:
         objects = self._script.state()
+        rewound = partial(objects.rewound, lost=self.lost)
         return repeatable(
             inputs,
             datamodule=Input(lambda: None, partial(format_1.datamodule_rewound, self._trainer.datamodule)),
             **counters_of(self._trainer),
-            generators=Input(objects.capture if self._is_reloaded else objects.capture_generators, objects.rewound),
+            generators=Input(objects.capture if self._is_reloaded else objects.capture_generators, rewound),
         )
 
     def _make(self, set_up: Callable[[], None]) -> None:
@@ -241,7 +243,7 @@ class DataState:
         return self._progress.move_to(self._training().reshard(saved["position"]) if saved["position"] else None)
 
     def lost(self) -> list[str]:
-        return [name for position in self._training().positions for name in position.lost]
+        return [name for position in self._training().positions for name in position.lost] + self._train.lost
 
     def _set_awaiting(self, is_awaiting: bool) -> None:
         self._train.awaiting_resume = is_awaiting
@@ -266,7 +268,12 @@ class DataState:
             self._train_patches.close()
             self._train.describe()
             assert self._fit_loop._combined_loader is not None
-            self._tracked = TrackedLoaders(self._fit_loop._combined_loader, self._script.baseline, self._train_patches)
+            self._tracked = TrackedLoaders(
+                self._fit_loop._combined_loader,
+                self._script.baseline,
+                counters_of(self._trainer)["step"],
+                self._train_patches,
+            )
             self._shape = self._tracked.shape()
             self._tracked.set_paused(self._train.awaiting_resume)
             self._tracked.replace_loaders(patches)

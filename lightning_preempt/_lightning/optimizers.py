@@ -24,6 +24,7 @@ from lightning_preempt._state.module import ModuleState, SavedModule
 from lightning_preempt._state.optimizers import OptimizerLayout
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.repeat import Input, repeatable
+from lightning_preempt._values.arrays import is_array
 from lightning_preempt._values.generators import GeneratorStates
 from lightning_preempt._values.objects import build, class_name
 
@@ -120,7 +121,7 @@ class Optimizers:
         is_on_cpu = self._trainer.strategy.root_device.type == "cpu"
         is_exposed = is_on_cpu and self._script.has_hook("on_train_start", "on_train_epoch_start")
         checkpoint["optimizer_states"] = apply_to_collection(
-            self._optimizer_states, torch.Tensor, torch.clone if is_exposed else lambda tensor: tensor
+            self._optimizer_states, torch.Tensor, lambda each: each.clone() if is_exposed and is_array(each) else each
         )
 
     def watching_start(self) -> AbstractContextManager[None]:

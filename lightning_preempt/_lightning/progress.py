@@ -40,7 +40,6 @@ class LoopProgress:
         self._configured_accumulation = trainer.accumulate_grad_batches  # Callbacks may change it as they go.
         self._saved: SavedProgress | None = None  # From `expect` to `arrive`.
         self._has_moved = False  # To another batch of the epoch, after a resize.
-        self._is_resized = False
 
     @property
     def is_resuming(self) -> bool:
@@ -97,7 +96,6 @@ class LoopProgress:
         """After a resize, this many of the epoch's batches count as done. With `None`, the epoch starts over."""
         trainer = self._trainer
         epoch_loop = trainer.fit_loop.epoch_loop
-        self._is_resized = True
         if self.boundary is BoundaryKind.END:
             return []
         if epoch_loop.batch_progress.is_last_batch and trainer.num_training_batches != math.inf:
@@ -127,8 +125,7 @@ class LoopProgress:
         for name, (held, placement) in saved.get("outputs", {}).items():
             if not self._has_moved:
                 setattr(module, name, devices.placed(held, placement, module.device))
-        if self._is_resized:
-            caveats += workarounds.schedules_too_short(trainer)
+        caveats += workarounds.schedules_too_short(trainer)
         workarounds.move_progress_bar(trainer)
         trainer.should_stop |= saved["should_stop"]
         return caveats

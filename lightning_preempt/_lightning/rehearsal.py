@@ -1,6 +1,7 @@
 """The script's side of `lightning-preempt rehearse`: scratch settings, and a callback that traces and interrupts."""
 
 import logging
+import math
 import os
 import pickle
 import signal
@@ -16,7 +17,7 @@ import torch
 
 from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._checks.fingerprint import Fingerprint
-from lightning_preempt._checks.plan import CREDENTIALS, Event, Plan, SaveFigures
+from lightning_preempt._checks.plan import CREDENTIALS, MOST_STEPS, USUAL_STEPS, Event, Plan, SaveFigures
 from lightning_preempt._io.fingerprint import fingerprints
 from lightning_preempt._lightning.fit_loop import FitLoop
 from lightning_preempt._lightning.steps import StepRecorder
@@ -79,6 +80,9 @@ class Witness(Callback):
         self._strategy = adapter_for(trainer)
         self._recorder = StepRecorder(trainer, self._strategy, settings.exclude_state, Patches())
         self._steps = 0
+        self._steps_when_past = MOST_STEPS  # An epoch's end and a validation.
+        self._first_epoch = 0
+        self._has_validated = False
         self._steps_at_interruption: int | None = None
         self._warnings = _WarningReporter(plan)
         log.addHandler(self._warnings)
@@ -89,6 +93,7 @@ class Witness(Callback):
         return Callback, ()  # A copy of the Trainer takes no part.
 
     def on_train_start(self, trainer: "pl.Trainer", pl_module: LightningModule) -> None:
+        self._first_epoch = trainer.current_epoch
         self._record_next()  # Lightning skips the next hook where a `ckpt_path` lies in mid-epoch.
 
     def on_train_epoch_start(self, trainer: "pl.Trainer", pl_module: LightningModule) -> None:
@@ -117,6 +122,7 @@ class Witness(Callback):
 
     def on_validation_end(self, trainer: "pl.Trainer", pl_module: LightningModule) -> None:
         if not trainer.sanity_checking:
+            self._has_validated = True
             metrics = {
                 name: str(value.tolist() if torch.is_tensor(value) else value)
                 for name, value in trainer.callback_metrics.items()
@@ -162,14 +168,23 @@ class Witness(Callback):
         interrupted_at = self._steps_at_interruption
         if interrupted_at is not None and self._steps >= interrupted_at + _STEPS_BEFORE_KILL:
             return True
-        return self._steps >= plan.steps if plan.batches is None else self._batches >= plan.batches
+        if plan.batches is not None:
+            return self._batches >= plan.batches
+        if plan.steps is not None:
+            return self._steps >= plan.steps
+        trainer = self._trainer
+        if trainer.current_epoch > self._first_epoch and (self._has_validated or not trainer.enable_validation):
+            self._steps_when_past = min(self._steps_when_past, self._steps)
+        steps_in_epoch = trainer.num_training_batches / trainer.accumulate_grad_batches
+        most = USUAL_STEPS if MOST_STEPS < steps_in_epoch < math.inf else MOST_STEPS
+        return self._steps >= max(USUAL_STEPS, min(most, self._steps_when_past + _STEPS_BEFORE_KILL))
 
     def _report_start(self) -> None:
         if self._began is not None:
             seconds = time.monotonic() - self._began
             self._began = None
             event: Event = {"kind": "start", "ranks": self._trainer.world_size, "restoring_seconds": seconds}
-            self._report({**event, "weights": self._weights()})
+            self._report({**event, "validates": self._trainer.enable_validation, "weights": self._weights()})
 
     def _hold(self, *, has_finished: bool = False) -> NoReturn:
         event: Event = {"kind": "hold", "has_finished": has_finished}

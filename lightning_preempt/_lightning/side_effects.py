@@ -56,5 +56,6 @@ def _model_kept(module: torch.nn.Module, optimizers: list[torch.optim.Optimizer]
     for child, is_training in modes:
         child.training = is_training
     for parameter, requires_grad, gradient in flags:
-        if parameter.requires_grad_(requires_grad).grad is not gradient:
+        parameter.requires_grad = requires_grad
+        if parameter.grad is not gradient:
             parameter.grad = gradient

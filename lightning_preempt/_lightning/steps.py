@@ -12,9 +12,11 @@ import torch
 from lightning_preempt._bases import Trainer
 from lightning_preempt._checks.fingerprint import TIGHT_TOLERANCE, BatchDigest, Fingerprint
 from lightning_preempt._lightning import metrics
+from lightning_preempt._lightning.combined_loader import TrackedLoaders
 from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._log import log
 from lightning_preempt._patches import NotPickled, Patches
+from lightning_preempt._session.identity import is_seeded
 from lightning_preempt._session.training import Listener
 from lightning_preempt._state.batches import digest_batch
 from lightning_preempt._values import dtensors, generators
@@ -47,6 +49,7 @@ class _WeightSample:
 
     def __init__(self, trained: list[torch.Tensor]) -> None:
         trained = [each for each in trained if is_array(each) and each.is_floating_point() and each.numel()]
+        self._versions = [(each, each._version) for each in trained]
         self._parameters = trained[:: 1 + len(trained) // _MAX_PARAMETERS]
         self._before = self._values()
 
@@ -55,7 +58,12 @@ class _WeightSample:
             [new - old, float(f"{spacing:.2g}")] if math.isfinite(new - old) else [0.0, 0.0]
             for (old, spacing), (new, _) in zip(self._before, self._values(), strict=False)
         ]
-        return {"update": update, "weights": f"{digest(self._spread(_DIGESTED // _RUN, _RUN)):x}"}
+        untouched = [index for index, (each, version) in enumerate(self._versions) if each._version == version]
+        return {
+            "update": update,
+            "untouched": f"{digest(untouched):x}",
+            "weights": f"{digest(self._spread(_DIGESTED // _RUN, _RUN)):x}",
+        }
 
     def _values(self) -> list[tuple[float, float]]:
         """Each with the spacing of floats around it."""
@@ -100,6 +108,7 @@ class StepRecorder(NotPickled):
         self._patches = patches.enter_context(Patches())
         self._excluded = [pattern for pattern in exclude if pattern.startswith("batch")]
         self._requests: list[_Request] = []
+        self._is_seeded = is_seeded()
 
     def record_next(self, on_batch: Listener, on_step: Listener, *, until_optimizer_step: bool = True) -> None:
         """`on_batch` gets what is known once the next batch is fetched, and `on_step` what the step adds to that."""
@@ -123,8 +132,10 @@ class StepRecorder(NotPickled):
     def fetch_batch(self) -> None:
         """For a fit that stops at this boundary: takes its next batch from the loaders, and trains on nothing."""
         fetcher = self._trainer.fit_loop._data_fetcher
-        if fetcher is not None and hasattr(fetcher, "batches"):  # Otherwise `training_step` fetches for itself.
-            self._note_batch(next(fetcher)[0])
+        loaders: object = fetcher and fetcher._combined_loader
+        if isinstance(loaders, TrackedLoaders):
+            for batch in loaders.peek():
+                self._note_batch(batch)
 
     def _convert_input(self, convert: Callable[[object], object], batch: object) -> object:
         if self._trainer.training and self.awaits_batch:
@@ -172,6 +183,7 @@ class StepRecorder(NotPickled):
             "rates": [float(group["lr"]) for group in _groups(trainer) if _is_number(group.get("lr"))],
             "generators": {name: f"{digest(state):x}" for name, state in states.items()},
             "hardware": _hardware(device),
+            "is_seeded": self._is_seeded,
             "is_deterministic": torch.are_deterministic_algorithms_enabled(),
         }
         weights = _WeightSample(trained)

@@ -73,7 +73,7 @@ def move_progress_bar(trainer: Trainer) -> None:
 
 
 def schedules_too_short(trainer: Trainer) -> list[Caveat]:
-    """OneCycleLR raises when it is stepped past its end, and smaller batches make more steps."""
+    """OneCycleLR raises when it is stepped past its end, and smaller batches or more epochs make more steps."""
     return [
         f"{type(config.scheduler).__name__} keeps its length of {length} steps and fails after those, so set "
         "max_steps to that or raise accumulate_grad_batches"

@@ -236,7 +236,7 @@ class CheckpointManager:
                 # One that never started holds the copy.
                 self._status_before = self.status()
                 self.pending = None
-            self._deferred = None
+            self.fence()
             self._io.release()
             if self._tidying:
                 wait([self._tidying], _TIDYING_SECONDS)

@@ -16,7 +16,6 @@ from lightning_preempt._state.description import (
     Description,
     describe_numbers,
     differences,
-    is_close,
 )
 from lightning_preempt._state.weights import Model
 from lightning_preempt._values.arrays import is_array
@@ -96,6 +95,11 @@ class TrainingIdentity:
                 f"The checkpoint of {self._settings.label} is of a different model: {listed(changes)}. {_FIX}"
             )
 
+    @property
+    def is_seeded(self) -> bool:
+        """A large seed looks like none, until a second launch has it too."""
+        return self.record["is_seeded"] or bool(self.stored and self.stored["seed"] == self.record["seed"])
+
     def note_optimizers(self) -> None:
         self.record["optimizers"] = self._training.optimizers.description
 
@@ -109,7 +113,7 @@ class TrainingIdentity:
         return [name for name in {**before, **now} if before.get(name) != now.get(name)]
 
     def other_changes(self) -> list[str]:
-        """In the optimizers' settings, the data, and the seed and starting weights of a script that seeds itself."""
+        """In the optimizers' settings, the data, and the seed of a script that seeds itself."""
         stored = self.stored
         now = self.record
         if not stored or "ranks" not in stored:
@@ -127,8 +131,6 @@ class TrainingIdentity:
         data = self._training.data.description
         lengths = {name: text for name, text in data.items() if name.startswith("the length")}
         changes += differences(self._stored_data, data if seeded else lengths, in_both=True)
-        if seeded and not other_seed and not is_close(stored["starting_weights"], now["starting_weights"]):
-            changes.append("the model began with other weights")
         return other_seed + changes
 
     def refusal(self, changes: list[str]) -> IncompatibleCheckpointError:

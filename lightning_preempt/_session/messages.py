@@ -19,6 +19,10 @@ _UNSEEDED = (
     "The script does not seed its generators, so what it draws before `fit`, such as a random_split, will change "
     "after a restart, and validation data may leak into training. Call lightning.seed_everything first."
 )
+WITHOUT_ATTRIBUTES = (
+    "The last two launches failed alike after their attributes were put back, so this one gets only its layers and "
+    "generators. If it works, name the attribute that belongs to the old process in exclude_state=."
+)
 _MAX_NAMES = 40
 
 
@@ -69,7 +73,7 @@ def report_resume(
     *,
     trains_on: bool,
 ) -> None:
-    """One line for what was put back, one for what was left, and one warning for all that any rank has found."""
+    """One line for what was put back and left, and one warning for all that any rank has found."""
     attributes = report.attributes
     own = [*report.caveats, *(_about_set_up(training, identity) if trains_on else ())]
     for place, kind in classes.missing.items() if classes else ():
@@ -78,12 +82,13 @@ def report_resume(
     if ranks.rank > 0:
         return
     caveats, lost, left = (list(dict.fromkeys(line for found in gathered for line in found[at])) for at in range(3))
-    if names := [name for name in attributes.put_back if _is_the_scripts(name)]:
-        log.info(
-            f"Put back what training had changed: {listed(names, _MAX_NAMES, ', ')}. exclude_state= turns that off."
-        )
-    if left and trains_on:
-        log.info(f"Left to the script: {listed(left, _MAX_NAMES)}. include_state= brings back what can be stored.")
+    sentences = []
+    if names := list(filter(_is_the_scripts, attributes.put_back)):
+        sentences.append(f"Put back what training had changed: {listed(names, _MAX_NAMES, ', ')}.")
+    if trains_on and (names := list(filter(_is_the_scripts, left))):
+        sentences.append(f"Left to the script: {listed(names, _MAX_NAMES)}.")
+    if sentences:
+        log.info(f"{' '.join(sentences)} include_state= and exclude_state= overrule that.")
     if lost:
         caveats.append(
             f"training has changed what we cannot keep ({listed(lost, _MAX_NAMES)}). Save it in on_save_checkpoint or "

@@ -39,8 +39,8 @@ class ResumeCheck:
         self._writes: list[Future[None]] = []
         self._conclude: Callable[[], None] | None = None
 
-    def expect(self, name: CheckpointName, edits: list[str], *, is_resized: bool) -> None:
-        """This attempt has resumed from `name`, and the user has made `edits` since."""
+    def expect(self, name: CheckpointName, edits: list[str], missing: list[str], *, is_resized: bool) -> None:
+        """This attempt has resumed from `name`, and the user has made `edits` since. `missing` did not come back."""
         before = Fingerprint() if is_resized else self._read(name)
         now = Fingerprint()
         if not any(self._ranks.gather(bool(before))):
@@ -49,7 +49,7 @@ class ResumeCheck:
         self._recorder.record_next(now.update, now.update)
 
         def conclude() -> None:
-            mine = verdict.judge_rank(before, now, edits + self._edits_since(before))
+            mine = verdict.judge_rank(before, now, edits + self._edits_since(before), missing)
             results = self._ranks.gather(mine)
             stored = verdict.judge(name.step, list(map(verdict.without_names, results)))
             self._report(verdict.judge(name.step, results), stored)
@@ -99,7 +99,7 @@ class ResumeCheck:
 
     def _report(self, result: Verdict, stored: Verdict | None = None) -> None:
         if self._ranks.rank == 0:
-            (log.warning if result.outcome == "differs" else log.info)(printable(result.message))
+            (log.warning if result.outcome in ("differs", "partial") else log.info)(printable(result.message))
             self._in_background(lambda: self._job.record_check(self._attempt, *(stored or result)))
 
     def _in_background(self, write: Callable[[], None]) -> None:

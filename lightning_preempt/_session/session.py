@@ -22,6 +22,7 @@ from lightning_preempt._session.attempt import RunningAttempt
 from lightning_preempt._session.identity import TrainingIdentity, run_conditions
 from lightning_preempt._session.migration import migrate
 from lightning_preempt._session.resume_check import ResumeCheck
+from lightning_preempt._session.safety_net import SafetyNet
 from lightning_preempt._session.sequence import PlaceInSequence
 from lightning_preempt._session.state import Report, TrainingState
 from lightning_preempt._session.supervisor import Supervisor
@@ -30,6 +31,7 @@ from lightning_preempt._session.warm_start import load_if_ours
 from lightning_preempt._settings import Settings
 from lightning_preempt._store.job import AttemptStart
 from lightning_preempt._store.manifest import Summary
+from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._values.objects import ScriptClasses
 
 UPLOAD_GRACE_SECONDS = 10.0  # After Ctrl+C or an exception.
@@ -61,6 +63,7 @@ class Session:
         self._manager: CheckpointManager | None = None
         self._summary: Summary = {}  # Of the checkpoint that is resumed.
         self._classes: ScriptClasses | None = None  # During the resume.
+        self._safety_net: SafetyNet | None = None
         self._cloud = notices.choose_cloud(settings.notices)
         self.monitor = PreemptionMonitor(self._cloud if launcher.is_first_on_machine else None)
         self.supervisor = Supervisor(settings, ranks, self.monitor, launcher)
@@ -101,12 +104,13 @@ class Session:
             self._identity.check_model(checkpoint)
             self._sequence.note_checkpoint(manager.search.name)
             self._summary = checkpoint.manifest.summary
+            self._spread_safety_net(checkpoint, manager.search.name)
 
         sources = training.artifact_sources() if settings.sync_artifacts else {}
         self._artifacts = ArtifactRestorer(sources, settings, manager.job)
         self._artifacts.restore(checkpoint, ranks)
         if ranks.rank == 0:
-            messages.report_start(settings, manager, checkpoint, warm_start, self._identity.record["is_seeded"])
+            messages.report_start(settings, manager, checkpoint, warm_start, self._identity.is_seeded)
 
         is_warm_start = checkpoint is None
         checkpoint = checkpoint or load_if_ours(warm_start, settings, self._io, ranks, target)
@@ -183,6 +187,8 @@ class Session:
         self._cleanup.close()
         if self._manager and isinstance(error, PreemptError | KeyboardInterrupt | None):
             self._manager.withdraw()
+        if self._safety_net and error:
+            self._safety_net.note(error, self._training.step, self.manager.status().committed)
         if self.attempt and error:
             self._sequence.note_failure(error)
             # The type alone, since a message may hold a secret.
@@ -194,6 +200,14 @@ class Session:
             if error and not self.supervisor.is_stopping:
                 log.warning(f"Training failed after the signal, with {error!r}.")
             raise SystemExit(self.settings.exit_code) from None
+
+    def _spread_safety_net(self, checkpoint: Checkpoint, name: CheckpointName) -> None:
+        has_attributes = bool(checkpoint.state[KEY]["generators"].get("attributes", {}).get("values"))
+        self._safety_net = SafetyNet(self.manager.job, name, self._ranks, has_attributes=has_attributes)
+        if self._safety_net.leaves_attributes:
+            self._training.baseline.scope.restores_attributes = False
+            if self._ranks.rank == 0:
+                log.warning(messages.WITHOUT_ATTRIBUTES)
 
     def _claim(self, report: Report | None) -> None:
         training = self._training
@@ -222,4 +236,4 @@ class Session:
         self._cleanup.callback(self.attempt.close)
         if report and manager.search.name:
             edits = self._identity.edited_hyperparameters() + training.edits()
-            check.expect(manager.search.name, edits, is_resized=report.is_resized)
+            check.expect(manager.search.name, edits, report.missing, is_resized=report.is_resized)

@@ -20,6 +20,8 @@ from lightning_preempt._session.training import Hooks, Training
 from lightning_preempt._state.attributes.backup import Backup
 from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.restore import Outcome
+from lightning_preempt._state.attributes.rules import NEW_TEXT
+from lightning_preempt._state.hidden import HiddenState
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.repeat import Input, Record, repeatable
 from lightning_preempt._state.weights import WeightState
@@ -31,6 +33,7 @@ class Report(NamedTuple):
 
     caveats: list[Caveat]
     attributes: Outcome
+    missing: list[str]  # By name: all state that did not come back, within the search's reach or beyond it.
     is_resized: bool  # Then the saved position no longer names the same samples.
 
 
@@ -44,6 +47,7 @@ class TrainingState:
         self._weights = WeightState(training.model)
         self._moments: dict[str, Record] = {}  # What the script could read at the start of "training" and the "epoch".
         self._cut_short: StateTree | None = None
+        self._hidden: HiddenState  # From the start of training on.
         self._saved: StateTree | None = None  # From `expect` to `restore`.
         self._set_by_load_hooks: list[tuple[Place, Backup]] = []
         self._baseline = training.baseline
@@ -69,6 +73,7 @@ class TrainingState:
             "optimizers": training.optimizers.capture(),
             **{key: part.capture() for key, part in training.parts.items() if key != "progress"},
             **self._place_in_training(),
+            "hidden": self._hidden.capture(),
             "cut_short": self._cut_short if is_final else None,
         }
         return checkpoint
@@ -116,6 +121,7 @@ class TrainingState:
         self._baseline.after_start = True
         objects = self.training.objects()
         objects.accept(place for place in objects.changes() if place.key not in before and not place.mark.has_changed)
+        self._hidden = HiddenState(objects)
 
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:
@@ -157,11 +163,16 @@ class TrainingState:
             caveats += part.restore(saved[key]) if key in saved else []
         self._restore_generators(saved)
         self._baseline.end_resume()
-        return Report(caveats, attributes, is_resized=bool(changes))
+        self._baseline.scope.restores_attributes = True
+        lost = [*attributes.lost, *attributes.homeless, *(line for line in attributes.left if line.endswith(NEW_TEXT))]
+        missing = [line.partition(" ")[0] for line in lost]
+        missing += self._hidden.missing(saved.get("hidden", {})) if trains_on else []
+        return Report(caveats, attributes, missing, is_resized=bool(changes))
 
     def end_first_step(self) -> None:
         if self._baseline.is_in_first_step:
             self.training.objects().end_first_step()
+            self._hidden.end_first_step()
 
     def _moment(self, name: str, **inputs: Input) -> AbstractContextManager[None]:
         self._moments[name] = dict(self._saved["moments"].get(name, {})) if self._saved else {}

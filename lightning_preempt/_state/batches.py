@@ -155,7 +155,7 @@ def _tensor_parts(tensor: torch.Tensor) -> list[object]:
         tensor = torch.view_as_real(tensor.resolve_conj())
     is_narrow = tensor.is_floating_point() and tensor.itemsize < 4
     tensor = tensor.int_repr() if tensor.is_quantized else tensor.cpu().float() if is_narrow else tensor
-    return [tensor.numpy(force=True)]
+    return [tensor.to("cpu", copy=True).numpy(force=True)]  # Or the script could never resize it again.
 
 
 def _column_sums(flat: NDArray[Any]) -> NDArray[np.float64]:

@@ -87,7 +87,7 @@ def describe_numbers(arrays: Sequence[Any]) -> list[float]:
         values = sample(array)
         values = values.detach().cpu() if isinstance(values, torch.Tensor) else values
         if isinstance(values, torch.Tensor) or values.dtype.kind in "biuf":
-            flat = np.asarray(values.real.double() if isinstance(values, torch.Tensor) else values, np.float64).ravel()
+            flat = np.asarray(values.real.tolist() if isinstance(values, torch.Tensor) else values, np.float64).ravel()
             flat = np.nan_to_num(flat, posinf=0, neginf=0) * np.cos(np.arange(len(flat)))  # So that the order counts.
             size = size + float(np.linalg.norm(flat))
             total = total + float(flat.sum())

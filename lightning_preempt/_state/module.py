@@ -43,7 +43,7 @@ class ModuleState:
         for name, child in named_modules(self._module).items():
             child.training = name not in in_eval_mode
         for name, parameter in named_parameters(self._module).items():
-            parameter.requires_grad_(name not in frozen and (parameter.is_floating_point() or parameter.is_complex()))
+            parameter.requires_grad = name not in frozen and (parameter.is_floating_point() or parameter.is_complex())
             gradient = saved["gradients"].get(name)
             fits = gradient is not None and gradient.shape == parameter.shape
             parameter.grad = gradient.to(parameter.device) if gradient is not None and fits else None

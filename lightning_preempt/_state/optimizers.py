@@ -69,6 +69,7 @@ def put_back(optimizer: Optimizer, saved: dict[str, Any]) -> None:
     state = {}
     for group, stored in zip(optimizer.param_groups, saved["param_groups"], strict=True):
         put_back_settings(group, stored)
+        group.update({**optimizer.defaults, **group})  # The optimizer may have gained a setting.
         for parameter, index in zip(group["params"], stored["params"], strict=partition is None):
             if index in saved["state"]:
                 state[parameter] = state_by_value(

@@ -15,7 +15,7 @@ from lightning_preempt._store.threads import in_parallel
 
 Part = Literal["batch", "step"]  # Apart, because the step may never run.
 
-_FILE = re.compile(r"(.+)-rank[0-9]+-(?:batch|step)\.json")
+_FILE = re.compile(r"(.+)-rank[0-9]+-(?:batch|step|failure[0-9]+)\.json")
 
 
 class FingerprintStore:
@@ -24,14 +24,22 @@ class FingerprintStore:
     def __init__(self, job: Store) -> None:
         self._folder = job / names.FINGERPRINTS
 
-    def put(self, name: CheckpointName, rank: int, part: Part, values: Mapping[str, object]) -> None:
+    def put(self, name: CheckpointName, rank: int, part: str, values: Mapping[str, object]) -> None:
         sealed = {"checksum": _checksum(values), "fingerprint": values}
         self._folder.put(_file(name, rank, part), json.dumps(sealed, separators=(",", ":")).encode())
 
     def get(self, name: CheckpointName, rank: int, part: Part) -> dict[str, object]:
+        return self._read(_file(name, rank, part))
+
+    def failures(self, name: CheckpointName) -> list[dict[str, object]]:
+        """The records of launches that failed while `name` was the newest checkpoint."""
+        files = [file for file in self._folder.list() if file.startswith(f"{name}-rank") and "-failure" in file]
+        return list(filter(None, in_parallel(self._read, files, PARALLEL_REQUESTS)))
+
+    def _read(self, file: str) -> dict[str, object]:
         """Empty unless the file can be read, and is whole."""
         with suppress(StoreError, ValueError, KeyError, TypeError, RecursionError):
-            sealed = json.loads(self._folder.get(_file(name, rank, part)))
+            sealed = json.loads(self._folder.get(file))
             if sealed["checksum"] == _checksum(sealed["fingerprint"]):
                 return dict(sealed["fingerprint"])
         return {}
@@ -43,7 +51,7 @@ class FingerprintStore:
         in_parallel(self._folder.delete, doomed, PARALLEL_REQUESTS)
 
 
-def _file(name: CheckpointName, rank: int, part: Part) -> str:
+def _file(name: CheckpointName, rank: int, part: str) -> str:
     return f"{name}-rank{rank}-{part}.json"
 
 

@@ -24,11 +24,36 @@ _INTEGERS = {1: torch.uint8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
 def is_array(value: object) -> bool:
     """Whether `value` is a dense tensor or array of numbers."""
     if isinstance(value, torch.Tensor):
-        is_plain = type(value) in (torch.Tensor, torch.nn.Parameter) or dtensors.is_distributed(value)
-        return (
-            is_plain and value.layout == torch.strided and not (value.is_meta or value.is_quantized or value.is_nested)
-        )
+        if dtensors.is_distributed(value):
+            return is_array(value._local_tensor)
+        if type(value) not in (torch.Tensor, torch.nn.Parameter) or value.layout != torch.strided:
+            return False
+        return not (value.is_meta or value.is_quantized or value.is_nested or is_freed(value))
     return isinstance(value, np.ndarray) and is_plain_dtype(value.dtype)
+
+
+def is_freed(tensor: torch.Tensor) -> bool:
+    """As offloading leaves a tensor, with its shape and no memory."""
+    return tensor.is_cpu and tensor.data_ptr() == tensor.storage_offset() * tensor.itemsize and tensor.numel() > 0
+
+
+def is_labelled_tensor(value: object) -> bool:
+    """Whether it is of a subclass that only adds a name and methods, as torchvision's `Image` is."""
+    cls = type(value)
+    is_subclass = issubclass(cls, torch.Tensor) and cls is not torch.Tensor and not issubclass(cls, torch.nn.Parameter)
+    if not (is_subclass and isinstance(value, torch.Tensor)):
+        return False
+    return not torch._C._dispatch_keys(value).has(torch._C.DispatchKey.Python) and is_array(unlabelled(value))
+
+
+def is_wrapper(value: object) -> bool:
+    """Whether it is of a subclass that is made of other tensors, as a quantized one of torchao is."""
+    return isinstance(value, torch.Tensor) and hasattr(value, "__tensor_flatten__") and not value.is_nested
+
+
+def unlabelled(tensor: torch.Tensor) -> torch.Tensor:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.as_subclass(torch.Tensor)
 
 
 def is_plain_dtype(dtype: np.dtype[Any]) -> bool:
@@ -53,6 +78,8 @@ def dense_parts(array: Any) -> list[Any]:
         return [np.frombuffer(bytes(array), np.uint8)]
     if not isinstance(array, torch.Tensor):
         return [array]
+    if is_labelled_tensor(array):
+        return [unlabelled(array)]
     if array.layout is torch.strided:
         return [dtensors.local(array)]
     return [getattr(array.detach(), part)() for part in SPARSE_PARTS[torch_name(array.layout)]]

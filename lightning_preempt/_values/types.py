@@ -24,7 +24,14 @@ from numpy.lib.format import descr_to_dtype, dtype_to_descr
 
 from lightning_preempt._errors import IncompatibleCheckpointError
 from lightning_preempt._values import generators, omegaconfs
-from lightning_preempt._values.arrays import SPARSE_PARTS, dense_parts, is_array, is_plain_dtype, torch_name
+from lightning_preempt._values.arrays import (
+    SPARSE_PARTS,
+    dense_parts,
+    is_array,
+    is_labelled_tensor,
+    is_plain_dtype,
+    torch_name,
+)
 from lightning_preempt._values.objects import class_name, per_class, plain_base
 
 MAX_INTEGER_BITS = 4096  # Python refuses to write a much longer one in decimal.
@@ -140,6 +147,7 @@ _MAPPING = Kind.MAPPING
 _SEQUENCE = Kind.SEQUENCE
 _NUMPY_SCALARS = tuple(set(np.sctypeDict.values()))
 _NUMPY_DTYPES = tuple({type(np.dtype(cls)) for cls in _NUMPY_SCALARS})
+_LAZY: tuple[Any, ...] = (torch.nn.UninitializedParameter, torch.nn.UninitializedBuffer)
 _CONFIGS = ("omegaconf.dictconfig.DictConfig", "omegaconf.listconfig.ListConfig")
 
 # The first row that applies counts. A stored tag keeps its meaning for good.
@@ -189,6 +197,8 @@ TYPES = [
     ValueType("namespace", Kind.OBJECT, (argparse.Namespace,), lambda space: vars(space).items(),
               lambda items: argparse.Namespace(**dict(items))),
     ValueType("omegaconf", Kind.OBJECT, _CONFIGS, omegaconfs.as_data, omegaconfs.from_data),
+    ValueType("lazy", Kind.HANDLE, _LAZY, lambda t: (_LAZY.index(type(t)), t.requires_grad, t.dtype),
+              lambda parts: _LAZY[parts[0]](requires_grad=parts[1], dtype=parts[2])),
     ValueType("omegaconf_type", Kind.HANDLE, (abc.ABCMeta,), lambda cls: cls.__name__, omegaconfs.config_class,
               omegaconfs.is_config_class),
 ]
@@ -202,7 +212,11 @@ def type_of(value: object) -> ValueType | None:
 
 def kind_of(value: object) -> Kind:
     kind = _kind_of_class(type(value))
-    return kind if kind is not Kind.ARRAY or is_array(value) or type_of(value) else Kind.HANDLE
+    return (
+        kind
+        if kind is not Kind.ARRAY or is_array(value) or is_labelled_tensor(value) or type_of(value)
+        else Kind.HANDLE
+    )
 
 
 def is_plain_data(value: Any) -> bool:

@@ -9,6 +9,7 @@ from dataclasses import replace
 import lightning as L
 import pytest
 import torch
+from lightning.pytorch.callbacks import LambdaCallback
 from torch.utils.data import DataLoader
 
 from lightning_preempt._lightning import data, metrics
@@ -323,3 +324,87 @@ def test_field_that_never_repeats(tmp_path):
     assert "differs from the earlier attempt's on rank 0 (batch.patient 4711)" in verdict(script, tmp_path / "term")
     assert "verified" in verdict(script, tmp_path / "excluded", exclude_state="batch.patient*")
     assert not any(b"patient" in path.read_bytes() for path in tmp_path.rglob("_attempts/*"))
+
+
+TOTALS = {"steps": 0}
+NOISE = random.Random(1)
+
+
+def in_a_closure():
+    total = torch.zeros(1)
+    return LambdaCallback(on_train_batch_end=lambda _, module, *__: total.add_(module.head[1].bias.detach()))
+
+
+class CountsInAGlobal(L.Callback):
+    def on_train_batch_end(self, *_):
+        TOTALS["steps"] += 1
+
+
+class DrawsFromAGlobal(L.Callback):
+    def on_train_batch_end(self, *_):
+        self.draw()
+
+    def draw(self):
+        return NOISE.random()
+
+
+class CountsInItsClass(L.Callback):
+    seen = 0
+
+    def on_train_batch_end(self, *_):
+        type(self).seen += 1
+
+
+class CollectsTooMuch(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        self.rows = [trainer.global_step] * 200_000
+
+
+@pytest.mark.parametrize("how", ["kill", "term"])
+@pytest.mark.parametrize(
+    ("make", "name"),
+    [
+        (in_a_closure, "callbacks.LambdaCallback.on_train_batch_end.total"),
+        (CountsInAGlobal, "TOTALS"),
+        (DrawsFromAGlobal, "NOISE"),
+        (CountsInItsClass, "CountsInItsClass.seen"),
+        (CollectsTooMuch, "callbacks.CollectsTooMuch.rows"),
+    ],
+)
+def test_lost_state_that_the_next_step_does_not_show_is_named(tmp_path, make, name, how):
+    script = Script(callbacks=lambda: [make()])
+    interrupt(script, tmp_path, how)
+    line = verdict(script, tmp_path)
+    assert "is partial" in line
+    assert f"but {name} did not come back" in line
+    assert command("status", tmp_path / JOB, "--json")["attempts"][-1]["check"] == "partial"
+
+
+def test_exclude_state_also_names_a_global_that_does_not_matter(tmp_path):
+    script = Script(callbacks=lambda: [CountsInAGlobal()])
+    interrupt(script, tmp_path)
+    assert "is verified" in script.launch(tmp_path, exclude_state="TOTALS").ok().output
+
+
+def test_one_parameter_that_is_not_updated_is_no_rounding(tmp_path):
+    def skips(module, optimizer):
+        module.head[1].bias.grad = None
+
+    interrupt(Script(), tmp_path)
+    line = verdict(Script(), tmp_path, before=lambda: setattr(Model, "on_before_optimizer_step", skips))
+    assert "the update of the weights differs" in line
+
+
+@pytest.mark.parametrize("seed", [3, None])
+def test_only_an_unseeded_script_is_told_to_seed(tmp_path, seed):
+    script = Script(train=lambda: DataLoader(CountsInAClass(), 4), seed=seed)
+    interrupt(script, tmp_path)
+    assert ("seed_everything" in verdict(script, tmp_path)) == (seed is None)
+
+
+def test_ordinary_resume_logs_three_lines(tmp_path):
+    script = Script(habits.Unsaved, lambda: loader(32), ranks=2)
+    interrupt(script, tmp_path)
+    lines = [line for line in script.launch(tmp_path).ok().output.splitlines() if "lightning-preempt: " in line]
+    assert len(lines) == 3, lines
+    assert "epoch" not in lines[1]

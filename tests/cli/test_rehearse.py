@@ -63,6 +63,38 @@ def found(result):
     return result.verdict, result.difference.step, result.difference.quantity
 
 
+SCALE = [1.0]
+
+
+class HalvesAGlobal(Model):
+    def loss(self, batch):
+        return SCALE[0] * super().loss(batch)
+
+    def on_train_epoch_end(self):
+        SCALE[0] /= 2
+
+
+def test_it_goes_on_past_the_end_of_a_long_epoch_by_itself():
+    result = rehearsed(Script(HalvesAGlobal, lambda: loader(200)), steps=None)
+    assert (result.steps, *found(result)) == (53, "inexact", 51, "loss")
+
+
+def test_it_does_not_say_exact_of_an_epoch_whose_end_is_out_of_reach(capsys):
+    result = rehearsed(Script(HalvesAGlobal, lambda: loader(8000)), steps=None)
+    report.show(result)
+    assert (result.verdict, result.steps) == ("incomplete", 40)
+    assert "Exact" not in capsys.readouterr().out
+
+
+def test_each_launch_has_an_empty_temporary_folder():
+    def main():
+        assert os.listdir(os.environ["TMPDIR"]) == []
+        os.mkdir(os.path.join(os.environ["TMPDIR"], "left behind"))
+        ENDLESS.main("runs")
+
+    assert rehearsed(ENDLESS, main=main, steps=3).verdict == "exact"
+
+
 @pytest.mark.core
 def test_endless_script_is_exact_through_every_kind_of_interruption(capsys):
     result = rehearsed(replace(ENDLESS, train=lambda: loader(20, noisy=True)), steps=13)

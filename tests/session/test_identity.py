@@ -64,7 +64,7 @@ def shifted():
 
 
 def initialised_otherwise():
-    model = Model()
+    model = optimized(lr=0.01)()
     torch.nn.init.orthogonal_(model.backbone[0].weight)
     return model
 
@@ -84,7 +84,6 @@ def finished(tmp_path_factory):
         ({"train": lambda: loader(20)}, "the length of train_dataloader.dataset was 16 and is 20"),
         ({"train": shifted}, "train_dataloader.dataset.features holds other values"),
         ({"train": lambda: loader(noisy=True)}, "dataset.noisy was 0 and is 1"),
-        ({"model": initialised_otherwise}, "the model began with other weights"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
 )
@@ -92,6 +91,13 @@ def test_finished_job_is_not_handed_to_another_training(finished, changes, words
     before = contents(finished)
     replace(Script(optimized(lr=0.01)), **changes).launch(finished).refused(words, "name=", "export")
     assert contents(finished) == before
+
+
+def test_other_starting_weights_alone_are_no_other_training(finished):
+    """A script that caches its split draws other numbers on its second launch."""
+    assert Script(initialised_otherwise).launch(finished).ok().events() == [
+        ("result", Script(optimized(lr=0.01)).result())
+    ]
 
 
 def test_what_differs_at_each_launch_does_not_make_another_training(tmp_path):

@@ -266,7 +266,7 @@ class Latched:
         self.port, self.best, self.history = None, None, {}
 
     def first_step(self):
-        self.is_set_up, self.port, self.best, self.count, self.history[0] = True, os.getpid(), 2.0, 1, 2.0
+        self.is_set_up, self.port, self.best, self.count, self.history[0] = True, 43121, 2.0, 1, 2.0
 
 
 def test_latches_are_left_and_what_moves_on_comes_back():
@@ -285,6 +285,15 @@ def test_latches_are_those_of_the_job_wherever_the_kills_fall():
     second.end_first_step()
     third.restore(second.capture())
     assert (things[2].port, things[2].late) == (None, True)
+
+
+@pytest.mark.parametrize(
+    ("beside", "is_renewed"),
+    [({"rng": random.Random(1)}, True), ({}, False), ({"rng": random.Random(1), "lock": threading.Lock()}, False)],
+)
+def test_process_id_is_renewed_only_to_keep_a_generator(beside, is_renewed):
+    restored = resume(lambda: Thing(pid=None), lambda thing: vars(thing).update(beside, pid=os.getpid()))[1]
+    assert restored.pid == (os.getpid() if is_renewed else None)
 
 
 def test_flag_of_a_layer_is_no_latch():
@@ -349,7 +358,7 @@ def test_rows_that_were_loaded_anew_are_not_taken_for_an_order():
 def test_repeated_code_sees_the_earlier_state_and_leaves_no_trace():
     thing = Thing(count=0, seen=[], rng=random.Random(1), made=None)
     state = watch(thing, is_resuming=True)
-    thing.count = 1
+    state.baseline.after_start, thing.count = True, 1
     earlier, first_draw = state.capture(), thing.rng.random()
     thing.count, later_generator = 2, thing.rng.getstate()
     thing.seen.append(2)

@@ -187,6 +187,16 @@ HABITS = {
     ),
     "one iterator for all epochs": Script(train=habits.Endless, val=None),
     "one iterator made at first use": Script(train=lambda: habits.Endless(lazily=True), val=None),
+    "own scheduler, scaler and optimizer": Script(habits.StepsItsOwnScheduler, val=None),
+    "lazy layer that is used late": Script(habits.LazyHead, val=None),
+    "batch size raised within an epoch": Script(
+        train=lambda: loader(batch_sampler=habits.Widening()), val=None, callbacks=lambda: [habits.Widens()]
+    ),
+    "stream seeded from the step": Script(habits.SeedsFromTheStep, lambda: None, None),
+    "subclass of Tensor": Script(habits.KeepsAnImage, val=None),
+    "batch size from the finder": Script(
+        habits.FindsItsBatchSize, lambda: None, callbacks=lambda: [callbacks.BatchSizeFinder(max_trials=2)]
+    ),
     "lazy stateful loader": Script(train=stream(habits.Rows, habits.LazyLoader)),
 }
 SCRIPTS = {**CORE, **LOOP, **DATA, **STATE, **RANKS, **HABITS}

@@ -207,11 +207,11 @@ class SeedsAtFirstUse:
     """As transformers' collators do, in each process."""
 
     def __init__(self):
-        self.sources = {}
+        self.sources, self.owner_pid = {}, None
 
     def __call__(self, samples):
-        if not self.sources:
-            self.sources["scale"] = random.Random(1)
+        if self.owner_pid != os.getpid():
+            self.sources["scale"], self.owner_pid = random.Random(1), os.getpid()
         return default_collate(samples) * self.sources["scale"].uniform(0.5, 2)
 
 
@@ -318,3 +318,91 @@ class LazyLoader(DataLoader):
     def load_state_dict(self, state):
         self.given, self.dataset.epoch = state["given"], state["epoch"]
         self.dataset.skip, self.is_resuming = 4 * self.given, 0 < self.given < 4
+
+
+class StepsItsOwnScheduler(Model):
+    """And scales its own loss, with an optimizer beside the Trainer's."""
+
+    def __init__(self):
+        super().__init__()
+        self.scaler = torch.amp.GradScaler("cpu", init_scale=4.0, growth_interval=3)
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.zero_grad()
+        self.manual_backward(self.scaler.scale(loss := self.loss(batch)))
+        self.scaler.step(self.optimizers())
+        self.scaler.step(self.beside)
+        self.scaler.update()
+        self.warmup.step()
+        return loss * self.scaler.get_scale()
+
+    def configure_optimizers(self):
+        optimizer = torch.optim.Adam(self.head.parameters(), lr=0.02)
+        self.beside = torch.optim.Adam(self.backbone.parameters(), lr=0.01)
+        self.warmup = schedulers.LinearLR(optimizer, 0.1, total_iters=10)
+        return optimizer
+
+
+class LazyHead(Model):
+    def __init__(self):
+        super().__init__()
+        self.late = nn.LazyLinear(1)
+
+    def loss(self, batch):
+        return super().loss(batch) + (self.late(batch).square().mean() if self.global_step >= 6 else 0)
+
+
+class Widening:
+    """Batches that a callback makes larger within an epoch."""
+
+    size = 2
+
+    def __iter__(self):
+        order = torch.randperm(16).tolist()
+        while len(order) > 1:
+            batch, order = order[: self.size], order[self.size :]
+            yield batch
+
+
+class Widens(L.Callback):
+    def on_train_batch_end(self, trainer, *_):
+        trainer.train_dataloader.batch_sampler.size = 2 + trainer.global_step // 2
+
+
+class Calls(IterableDataset):
+    def __init__(self, produce):
+        self.produce = produce
+
+    def __iter__(self):
+        return self.produce()
+
+
+class SeedsFromTheStep(Model):
+    def collect(self):
+        yield from Samples().features[random.Random(self.global_step).sample(range(16), 16)]
+
+    def train_dataloader(self):
+        return DataLoader(Calls(self.collect), 4)
+
+
+class Image(torch.Tensor):
+    pass
+
+
+class KeepsAnImage(Model):
+    def __init__(self):
+        super().__init__()
+        self.mean = torch.zeros(5).as_subclass(Image)
+
+    def training_step(self, batch, batch_idx):
+        assert type(self.mean) is Image
+        self.mean.lerp_(batch.mean(0), 0.5)
+        return self.loss(batch - self.mean.as_subclass(torch.Tensor))
+
+
+class FindsItsBatchSize(Model):
+    batch_size = 2
+
+    def train_dataloader(self):
+        return loader(batch_size=self.batch_size)

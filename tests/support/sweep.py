@@ -30,7 +30,7 @@ def assert_continues(run, reference, step, ranks):
 
 
 def assert_no_false_alarm(run):
-    assert not any(words in run.output for words in ("differs", "rounding", "not as before", "leaves out")), run.output
+    assert not any(words in run.output for words in ("differs", "rounding", "partial", "leaves out")), run.output
 
 
 def kinds_of_boundaries(checkpoints):

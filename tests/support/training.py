@@ -77,7 +77,7 @@ def digest(value):
         return digest(list(value.values()))
     if isinstance(value, list | tuple):
         return xxhash.xxh64_hexdigest(" ".join(map(digest, value)).encode())
-    if isinstance(value, torch.Tensor):
+    if isinstance(value, torch.Tensor) and not nn.parameter.is_lazy(value):
         value = value.full_tensor() if hasattr(value, "full_tensor") else value
         return xxhash.xxh64_hexdigest(value.detach().cpu().double().contiguous().numpy().tobytes())
     return repr(value)

@@ -18,7 +18,7 @@ from lightning_preempt._errors import ConfigurationError
 EXIT_INTERRUPTED = 130
 
 
-def rehearse_command(typed: Sequence[str], steps: int, store: str | None, *, as_json: bool) -> int:
+def rehearse_command(typed: Sequence[str], steps: int | None, store: str | None, *, as_json: bool) -> int:
     try:
         result = rehearse(command_starter(_words(typed)), steps, store)
     except KeyboardInterrupt:
@@ -33,7 +33,7 @@ def rehearse_command(typed: Sequence[str], steps: int, store: str | None, *, as_
     return report.EXIT_CODES[result.verdict]
 
 
-def rehearse(start: Starter, steps: int, store: str | None) -> Result:
+def rehearse(start: Starter, steps: int | None, store: str | None) -> Result:
     with open_scratch(store) as scratch:
         rehearsal = Rehearsal(start, scratch, steps, report.progress)
         result = rehearsal.result

@@ -34,7 +34,8 @@ class Reference:
         """What never repeats and has no effect, such as a time in the batch or among the metrics, is left out."""
         for start in repeat.of_kind("start"):
             if names := _other_weights(self.trace.of_kind("start", start["rank"])[0], start):
-                return Difference(start["step"], "starting weights", start["rank"], names, causes.OF_OTHER_START)
+                cause = causes.of_other_start(self.trace.of_kind("batch")[0]["fingerprint"])
+                return Difference(start["step"], "starting weights", start["rank"], names, cause)
         if difference := self._first_difference(repeat, allowed=Match.NO_EFFECT) or self.other_length(repeat):
             return difference
         for event in repeat.of_kind("batch"):
@@ -87,7 +88,7 @@ class Reference:
             first = next((finding for finding in compare(old, new) if finding.match > allowed), None)
             if first or names:
                 quantity = first.quantity if first else Quantity.UPDATE
-                cause = causes.after_resume(quantity, old, new) if is_resumed else causes.between_runs(quantity)
+                cause = causes.after_resume(quantity, old, new) if is_resumed else causes.between_runs(quantity, new)
                 cause = causes.OF_ROUNDING if first and first.match is Match.ROUNDING else cause
                 detail = first.detail if first and quantity is not Quantity.UPDATE else names
                 step = int(old.get("counters", {}).get("global_step", event["step"] - 1)) + 1

@@ -67,7 +67,7 @@ def launch(start: Starter, plan: Plan, environment: Mapping[str, str], on_step: 
     folder = Path(plan.folder)
     trace = Trace(time.time())
     shutil.rmtree(plan.machine, ignore_errors=True)
-    plan.machine.mkdir()
+    plan.temporary.mkdir(parents=True)
     folder.mkdir()
     plan.write()
     offsets: dict[Path, int] = {}

@@ -15,7 +15,7 @@ from lightning_preempt._cli.rehearsal.run import Result
 from lightning_preempt._durations import format_duration
 from lightning_preempt._log import counted, printable
 
-EXIT_CODES = {"exact": 0, "inexact": 1, "not reproducible": 1, "failed": 5, "no callback": 6}
+EXIT_CODES = {"exact": 0, "incomplete": 0, "inexact": 1, "not reproducible": 1, "failed": 5, "no callback": 6}
 
 
 @contextmanager
@@ -57,7 +57,7 @@ def as_json(result: Result) -> dict[str, Any]:
 def show(result: Result) -> None:
     figures = as_json(result)
     click.echo()
-    click.secho(_headline(result), fg="green" if result.verdict == "exact" else "red", bold=True)
+    click.secho(_headline(result), fg={"exact": "green", "incomplete": "yellow"}.get(result.verdict, "red"), bold=True)
     if result.difference:
         click.echo(f"Likely cause: {printable(result.difference.cause)}.")
     if result.saves:
@@ -79,8 +79,8 @@ def _headline(result: Result) -> str:
     if not (found := result.difference):
         on_ranks = f" on {result.ranks} ranks" * (result.ranks > 1)
         return (
-            f"Exact: through {counted(len(result.resumes), 'interruption')}, all {result.steps} steps{on_ranks} had "
-            "the same batches, losses, learning rates and weights."
+            f"{result.verdict.capitalize()}: through {counted(len(result.resumes), 'interruption')}, all "
+            f"{result.steps} steps{on_ranks} had the same batches, losses, learning rates and weights."
         )
     where = f"at step {found.step}" + f" on rank {found.rank}" * (result.ranks > 1)
     what = printable(f"in the {found.quantity}" + f" ({found.detail})" * bool(found.detail))

@@ -14,7 +14,7 @@ from lightning_preempt._cli.rehearsal.launch import CommandError, Starter, Trace
 from lightning_preempt._cli.rehearsal.scratch import Scratch
 from lightning_preempt._log import counted, listed
 
-Verdict = Literal["exact", "inexact", "not reproducible", "failed", "no callback"]
+Verdict = Literal["exact", "incomplete", "inexact", "not reproducible", "failed", "no callback"]
 Progress = Callable[[str], AbstractContextManager[Callable[[int], None]]]  # Given a launch's title, takes its steps.
 
 
@@ -46,7 +46,7 @@ class Result:
 class Rehearsal:
     """Call `run` once. If that raises, `result` has what was found until then."""
 
-    def __init__(self, start: Starter, scratch: Scratch, steps: int, progress: Progress) -> None:
+    def __init__(self, start: Starter, scratch: Scratch, steps: int | None, progress: Progress) -> None:
         self._start = start
         self._scratch = scratch
         self._steps = steps
@@ -76,8 +76,10 @@ class Rehearsal:
                 "exclude_state=, or a resume after SIGTERM will warn of it."
             )
         missed = ["an epoch's end"] * (batches[0]["epoch"] == batches[-1]["epoch"])
-        missed += ["a validation"] * (not validated and not calm.end["has_finished"])
+        missed += ["a validation"] * (calm.start["validates"] and not validated and not calm.end["has_finished"])
         if missed and not difference:
+            if self._steps is None and not calm.end["has_finished"]:
+                result.verdict = "incomplete"
             result.notes.append(
                 f"These steps did not reach {' or '.join(missed)}. To rehearse that, raise --steps or set the "
                 "Trainer's limit_train_batches."

@@ -49,6 +49,7 @@ class Scratch(NamedTuple):
             "PYTHONPATH": ahead_of("PYTHONPATH", Path(__file__).with_name("startup")),
             "PYTHONUNBUFFERED": "1",
             "PET_LOG_DIR": plan.folder,  # Where torchrun leaves a folder.
+            "TMPDIR": str(plan.temporary),
             "WANDB_MODE": "disabled",
         }
 

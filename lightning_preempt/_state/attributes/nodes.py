@@ -23,7 +23,16 @@ from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.scope import ABSENT, Path, unwrapped
 from lightning_preempt._state.attributes.texts import digest_of_text, is_text, known_texts
 from lightning_preempt._values import dtensors, generators
-from lightning_preempt._values.arrays import array_bytes, copy_on_host, is_array, is_mapped, overwrite, size_in_bytes
+from lightning_preempt._values.arrays import (
+    array_bytes,
+    copy_on_host,
+    is_array,
+    is_labelled_tensor,
+    is_mapped,
+    overwrite,
+    size_in_bytes,
+    unlabelled,
+)
 from lightning_preempt._values.objects import (
     ScriptClasses,
     attributes_of,
@@ -119,6 +128,9 @@ class Encoder:
         if kind is Kind.GENERATOR:
             self._spend(_ITEMS_FOR_AN_ARRAY)
             return ["generator", number, generators.describe(value), generators.get_state(value)]
+        if is_labelled_tensor(value):
+            fields = {key: self._encode(held, key, None, depth + 1) for key, held in attributes_of(value).items()}
+            return ["labelled", number, class_name(cls), self._array(unlabelled(value), number, in_place)[2:], fields]
         if kind is Kind.ARRAY:
             return self._array(value, number, in_place)
         return self._object(value, number, in_place, mark, depth + 1)
@@ -231,6 +243,7 @@ class Decoder:
                 "generator": self._generator,
                 "weight": self._weight,
                 "array": self._array,
+                "labelled": self._labelled,
             }
             value = builders[tag](live, *parts)
         self._made[number] = value
@@ -274,6 +287,12 @@ class Decoder:
         if role and role[0] == "parameter":
             return torch.nn.Parameter(tensor, requires_grad=role[1])
         return tensor.requires_grad_(bool(role and role[1]))
+
+    def _labelled(self, live: Any, name: str, array: list[Any], fields: dict[str, Node]) -> object:
+        cls: Any = self._class(name, live)
+        plain = unlabelled(live) if type(live) is cls else ABSENT
+        tensor: Any = self._array(plain, *array)
+        return self._fill(live if tensor is plain else tensor.as_subclass(cls), fields)
 
     def _object(
         self,

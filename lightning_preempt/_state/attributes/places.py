@@ -98,6 +98,7 @@ class Comparison:
         self.changed: list[Place] = []
         self.caches: list[Place] = []  # Dicts and sets within a dataset that have only grown.
         self.handles: list[Place] = []  # Unchanged as far as can be seen.
+        self.classes: set[type] = set()
         self.generators: dict[Path, object] = {}
         self.paths: dict[int, Path] = {id(thing): (name,) for name, thing in reversed(list(roots.items()))}
         self._scope = baseline.scope
@@ -115,6 +116,7 @@ class Comparison:
         thing = attributes.target()
         elsewhere = self._scope.attributes_saved_elsewhere(thing)
         if thing is not None and elsewhere is not None:
+            self.classes.add(type(thing))
             self._is_in_dataset = Dataset in type(thing).__mro__ or str(path[-1]).rpartition(".")[2] == "dataset"
             self._compare(path, path, thing, searched_attributes(thing, self._scope.ignored), attributes, elsewhere)
 

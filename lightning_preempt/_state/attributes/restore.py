@@ -1,6 +1,7 @@
 """What a capture of attributes holds, and how it gets back into the relaunched script."""
 
 import itertools
+import os
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from typing import Any, NamedTuple, TypedDict
@@ -61,6 +62,7 @@ class Restore:
         self._decoder = Decoder(baseline, self._object_at, lambda: live_values(self._scope, roots))
         self._helpers_left_out: set[Path] = set()
         self._holders_with_gaps: set[int] = set()
+        self._process_ids: list[Place] = []
 
     def run(self) -> Outcome:
         for entry in self._saved["lost"]:
@@ -72,11 +74,14 @@ class Restore:
             place = self._place_at(path)
             if place:
                 self._put_back(place, node)
+        self._renew_process_ids()
         return self._outcome
 
     def _put_back(self, place: Place, node: Node) -> None:
         place.mark.has_changed = True
-        if place.owner in self._helpers_left_out and not place.is_structure and tag_of(node) != "generator":
+        is_wanted = self._scope.restores_attributes and place.owner not in self._helpers_left_out
+        if not (is_wanted or place.is_structure or tag_of(node) == "generator"):
+            self._outcome.lost.extend([f"{spelled(place.path)} is left out"] * (not self._scope.restores_attributes))
             return
         if node is True and id(place.holder) in self._holders_with_gaps and rules.is_unset(place.began_as):
             self._outcome.left.append(f"{spelled(place.path)} {rules.FLAG}")
@@ -103,7 +108,9 @@ class Restore:
         if reason == rules.LATCH:
             place.mark.was_latch = True
             place.mark.has_changed = True  # So that a save before the first step lists it again.
-        if reason in (rules.LATCH, rules.CACHE, rules.CLOCK):
+        if reason == rules.PROCESS_ID:
+            self._process_ids.append(place)
+        elif reason in rules.OF_THE_PROCESS:
             self._outcome.left.extend([line] * is_as_it_began)
         elif entry["digest"] is None:
             # A loader's own iterators are made again as it goes back to its position.
@@ -118,6 +125,20 @@ class Restore:
             self._holders_with_gaps.add(id(place.holder))
             if reason == rules.TOO_LARGE and len(place.owner) > 1 and not place.is_in_layer:
                 self._helpers_left_out.add(place.owner)
+
+    def _renew_process_ids(self) -> None:
+        """An object that seeds itself once in each process must not do so again. Any other set-up must run."""
+        with_generators = [path for path, node in self._saved["values"] if tag_of(node) == "generator"]
+        left_out = [each["path"] for each in self._saved["lost"] if each["reason"] != rules.PROCESS_ID]
+        for place in self._process_ids:
+            has_generator, has_gap = (
+                any(tuple(path[: len(place.owner)]) == place.owner for path in paths)
+                for paths in (with_generators, left_out)
+            )
+            if has_generator and not has_gap and id(place.holder) not in self._holders_with_gaps:
+                place.set(os.getpid())
+            elif place.get() != os.getpid():
+                self._outcome.left.append(f"{spelled(place.path)} {rules.PROCESS_ID}")
 
     def _place_at(self, path: Sequence[Key]) -> Place | None:
         place = find_place(self._baseline, self._roots, path, self._saved["after_start"])

@@ -2,6 +2,7 @@
 
 import datetime
 import io
+import os
 import threading
 import time
 import types
@@ -14,10 +15,12 @@ from lightning_preempt._state.attributes.scope import ABSENT, Path, spelled
 from lightning_preempt._values.types import Kind, kind_of
 
 LATCH = "was set once, by the job's first step"
+PROCESS_ID = "is the ID of the old process"
 CACHE = "is a cache"
 CLOCK = "is a reading of the clock"
 NEW_TEXT = "holds text that this script does not have"
 FLAG = "is a flag beside something that was left out"
+OF_THE_PROCESS = (LATCH, PROCESS_ID, CACHE, CLOCK)  # The script makes these again, whatever they hold.
 # With these, the resumed run lacks state that no script would make again.
 TOO_LARGE = "is too large"
 ITERATOR = "is an iterator"
@@ -42,6 +45,15 @@ def may_be_latch(place: Place) -> bool:
 def is_latch(place: Place) -> bool:
     latch = place.mark.latch
     return latch is not ABSENT and type(place.get()) is type(latch) and bool(place.get() == latch)
+
+
+def holds_process_id(place: Place) -> bool:
+    """Objects note it to tell whether they have been forked. In a container it is as small as any counter."""
+    if type(place.get()) is not int or place.get() != os.getpid():
+        return False
+    first = place.began_as
+    was_unset = is_unset(first) or (type(first) is int and first == os.getppid())
+    return was_unset and (os.getpid() > 1000 or "pid" in str(place.path[-1]).lower())
 
 
 def holds_clock_reading(place: Place) -> bool:

@@ -76,6 +76,7 @@ class Scope:
     device: torch.device = field(default_factory=lambda: torch.device("cpu"))
     find_weights: Callable[[], Collection[torch.Tensor]] = tuple
     find_saved_elsewhere: Callable[[], SavedElsewhere] = dict
+    restores_attributes: bool = True  # Otherwise only layers and generators come back.
     fence: Collection[int] = ()  # The ids of the module and its like, which no path from a loader leads into.
 
     def __post_init__(self) -> None:

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
+from typing import Any
 
 from lightning_preempt._state import format_1
 from lightning_preempt._state.attributes import rules
@@ -10,7 +11,7 @@ from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.attributes.nodes import CannotKeep, Encoder, Node, copied, tag_of
 from lightning_preempt._state.attributes.places import Comparison, Place, find, find_place
 from lightning_preempt._state.attributes.restore import LeftOut, Outcome, Restore, SavedAttributes, digest_of_left_out
-from lightning_preempt._state.attributes.scope import ABSENT, Key, Path
+from lightning_preempt._state.attributes.scope import ABSENT, Key, Path, spelled
 from lightning_preempt._values import generators
 from lightning_preempt._values.generators import GeneratorStates
 from lightning_preempt._values.objects import class_name
@@ -74,6 +75,12 @@ class ObjectState:
         found = self._compare()
         held = [*self.roots.values(), *(place.get() for place in (*found.changed, *found.handles))]
         return list(filter(rules.is_running_iterator, held))
+
+    def code(self) -> tuple[dict[str, Any], set[type]]:
+        """The handles that the objects hold, such as functions, by name, and the objects' classes with their bases."""
+        found = self._compare()
+        held = {spelled(place.path): place.get() for place in (*found.handles, *found.changed)}
+        return held, {base for cls in found.classes for base in cls.__mro__}
 
     def is_of_stream(self, place: Place) -> bool:
         return place.path[0] in self._streams
@@ -143,17 +150,24 @@ class ObjectState:
             after_start = state["attributes"]["after_start"]
             known = {place.key for place in self.places_in(state)}
             for place in self._kept(self._compare(after_start).changed):
-                if place.key not in known and not place.is_structure:
+                # Before training starts, only a load hook's changes are of a later time.
+                is_later = self.baseline.after_start or place.mark.has_changed
+                if is_later and place.key not in known and not place.is_structure:
                     place.set(place.mark_at(after_start).starting_value(place.get()))
         return self.restore(state, only=lambda place: not place.is_structure)
 
     @contextmanager
-    def rewound(self, state: GeneratorStates) -> Iterator[None]:
-        """Afterwards all is as before, but for what the body has `accept`ed, and the objects that it has made."""
+    def rewound(self, state: GeneratorStates, lost: list[str] | None = None) -> Iterator[None]:
+        """Afterwards all is as before, but for what the body has `accept`ed, and the objects that it has made.
+
+        `lost` gets what the body has to do without.
+        """
         after_start = self.baseline.after_start
         before = self.capture_generators()
         held = {place.key: (place.mark_at(after_start), place, backup) for place, backup in self.hold(self.changes())}
-        self.rewind(state)
+        outcome = self.rewind(state)
+        if lost is not None:
+            lost += outcome.lost
         shown = {place.key: place.get() for place in self.changes()}
         yield
 
@@ -205,6 +219,8 @@ class ObjectState:
     def _apply_rules(self, place: Place) -> None:
         if self._scope.is_included(place.path):
             return
+        if rules.holds_process_id(place):
+            raise CannotKeep(rules.PROCESS_ID)
         is_awaited = place.mark.was_latch and self.baseline.is_in_first_step and rules.is_unset(place.get())
         if is_awaited or rules.is_latch(place):
             raise CannotKeep(rules.LATCH)
@@ -215,7 +231,7 @@ class ObjectState:
             raise CannotKeep(rules.ITERATOR)
 
     def _left_out(self, place: Place, reason: str) -> LeftOut:
-        is_comparable = reason not in (rules.ITERATOR, rules.CACHE, rules.LATCH, rules.CLOCK)
+        is_comparable = reason not in (rules.ITERATOR, *rules.OF_THE_PROCESS)
         contents = digest_of_left_out(place.get(), self._scope) if is_comparable else None
         return {"path": list(place.path), "reason": reason, "cls": class_name(type(place.get())), "digest": contents}
 

@@ -38,6 +38,7 @@ class PassStart(TypedDict, total=False):
     """How things stood when a pass over the loader began."""
 
     generators: GeneratorStates  # At `iter`.
+    step: int
     reused_workers: bool
     generators_at_first: GeneratorStates  # At the first `next`.
     datamodule: StateTree | None  # Only in format 1.
@@ -58,6 +59,7 @@ class SavedPosition(TypedDict, total=False):
     remainder: resharded_epoch.EpochRest
     recent: list["RecentBatch"]  # Of any stream.
     state: StateTree  # This and the rest are of a stateful one.
+    count_of_state: int  # Where that is from an earlier batch.
     has_ended: bool
     changed: list[list[Key]]  # The paths of the attributes that it has changed by itself.
 
@@ -68,6 +70,7 @@ class RecentBatch(TypedDict):
     before: SavedPosition | None  # Only of the earliest.
     generators: GeneratorStates
     digest: int
+    step: int
 
 
 IdleLoader = SavedPosition | SavedWorkers | None  # A stateful loader has a position between two passes too.
@@ -78,7 +81,8 @@ class LoaderPosition(NotPickled):
 
     method: ClassVar[str]
 
-    def __init__(self, loader: Any, name: str, baseline: Baseline, patches: Patches) -> None:
+    def __init__(self, loader: Any, name: str, baseline: Baseline, step: Input, patches: Patches) -> None:
+        self._step = step
         self.loader = loader
         self.tracker = LoaderTracker(loader, name, baseline, patches) if isinstance(loader, DataLoader) else None
         self.paused = False  # Until the position is restored, so that nothing is loaded in vain.
@@ -179,7 +183,7 @@ class LoaderPosition(NotPickled):
         def rewind(state: GeneratorStates) -> None:
             self.lost += self.state.rewind(state).lost
 
-        return repeatable(self._start, generators=Input.one_way(self.state.capture, rewind))
+        return repeatable(self._start, step=self._step, generators=Input.one_way(self.state.capture, rewind))
 
     def _first(self, iterator: Iterator[object]) -> object:
         # Without workers, a sampler draws its seed here and not in `iter`. The first pass of a fit begins before the
@@ -277,7 +281,7 @@ class IndexedPosition(LoaderPosition):
         unknown = SamplerPosition(drawn=self._count, exhausted=False, ahead=[], newest=None, at_first_draw=None)
         source = resharded_epoch.batches(self.loader, rest) if (rest := self._start.get("remainder")) else None
         if not self.tracker.indices.current.skip_to(position["indices"] or unknown, source):
-            self.caveats.append("a sampler did not repeat its order, so it may be unseeded or share a generator")
+            self.caveats.append("a sampler did not repeat its order, so its generator is shared, or has no seed")
         self.tracker.prefetch(iterator, self._count)
         for worker in position["tap"]["workers"].values() if position["tap"] else ():
             lost = worker.get("attributes", {}).get("lost", ())

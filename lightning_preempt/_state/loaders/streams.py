@@ -1,6 +1,7 @@
 """The two ways back to a position within a stream: by its own state, and by reading it again."""
 
 import copy
+import itertools
 import sys
 import time
 from collections import deque
@@ -11,6 +12,7 @@ from typing import cast
 import torch
 from torch.utils.data import DataLoader, IterableDataset
 
+from lightning_preempt._io.keys import StateTree
 from lightning_preempt._log import log
 from lightning_preempt._patches import Patches
 from lightning_preempt._state.attributes.baseline import Baseline
@@ -26,10 +28,15 @@ from lightning_preempt._state.loaders.positions import (
     SavedPosition,
 )
 from lightning_preempt._state.loaders.tracker import WorkerStates
+from lightning_preempt._state.repeat import Input, repeatable
+from lightning_preempt._values.arrays import size_in_bytes
 from lightning_preempt._values.digest import digest
 from lightning_preempt._values.generators import GeneratorStates
+from lightning_preempt._values.types import Kind
+from lightning_preempt._values.walk import members, walk
 
 _PROGRESS_SECONDS = 10
+_VALUES_COPIED_PER_BATCH = 1000  # Of a stream's own state. A larger one is copied less often.
 
 
 class ReplayedPosition(LoaderPosition):
@@ -37,10 +44,10 @@ class ReplayedPosition(LoaderPosition):
 
     method = "replayed"
 
-    def __init__(self, loader: object, name: str, baseline: Baseline, patches: Patches) -> None:
-        super().__init__(loader, name, baseline, patches)
+    def __init__(self, loader: object, name: str, baseline: Baseline, step: Input, patches: Patches) -> None:
+        super().__init__(loader, name, baseline, step, patches)
         # One from each worker.
-        self._recent = deque[tuple[Callable[[], SavedPosition | None], GeneratorStates, int]](
+        self._recent = deque[tuple[Callable[[], SavedPosition | None], GeneratorStates, int, int]](
             maxlen=self._num_workers or 1
         )
         self._held: list[object] = []  # The stream's own iterators, from before this pass.
@@ -57,7 +64,7 @@ class ReplayedPosition(LoaderPosition):
         except StopIteration:
             self._has_ended = True
             raise
-        self._recent.append((before, generators, digest(batch, sampled=True)))
+        self._recent.append((before, generators, digest(batch, sampled=True), self._step.capture()))
         if self._count == 1:
             self._start.setdefault("first_batch", self._recent[-1][2])
             held = self._held
@@ -73,8 +80,8 @@ class ReplayedPosition(LoaderPosition):
 
         def spell_out() -> SavedPosition:
             batches: list[RecentBatch] = [
-                {"before": None if index else before(), "generators": generators, "digest": value}
-                for index, (before, generators, value) in enumerate(recent)
+                {"before": None if index else before(), "generators": generators, "digest": value, "step": step}
+                for index, (before, generators, value, step) in enumerate(recent)
             ]
             return {**capture(), "recent": batches}
 
@@ -142,7 +149,10 @@ class ReplayedPosition(LoaderPosition):
         elif self._replay(position, why, gives_up=False):
             self.lost.clear()  # It made no difference.
         else:
-            self.caveats.append("a stream did not give the same batches when it was read again, so it may be unseeded")
+            self.caveats.append(
+                "a stream did not give the same batches when it was read again, so it depends on the model's weights, "
+                "on the world outside, or on a generator without a seed"
+            )
 
     def _replay(self, position: SavedPosition, why: str, *, gives_up: bool) -> bool:
         """From the start of the pass. Tells whether the first and the last batches are those of before."""
@@ -169,7 +179,9 @@ class ReplayedPosition(LoaderPosition):
                 self.state.restore_generators(recent[index]["generators"])
             expected = recent[index]["digest"] if index in recent else None if index else self._start.get("first_batch")
             try:
-                next(self)
+                # A stream may ask for the step, most often as it starts.
+                with repeatable(recent.get(index, self._start).copy(), step=self._step):
+                    next(self)
             except StopIteration:
                 self._count = stop
                 return False
@@ -185,6 +197,7 @@ class StatefulPosition(ReplayedPosition):
 
     method = "stateful"
     _may_be_spent = False
+    _anchor: tuple[int, Callable[[], SavedPosition]] | None = None  # The count at which it is renewed, and a position.
     _leftovers: Sequence[tuple[Place, object, object]] = ()  # What a load has set that the interrupted job never did.
     _loaded: SavedPosition | None = None  # Until the first batch after a load, when a lazy loader only starts.
 
@@ -203,27 +216,53 @@ class StatefulPosition(ReplayedPosition):
                 place.set(starting_value)
         self._loaded = None
         self._leftovers = ()
+        self._anchor = None
         super()._begin()
         self._start["first"] = self._here()()
 
     def _own_iterators(self) -> list[object]:
         return []  # Its state says where they stand.
 
+    def capture_lazily(self) -> Callable[[], SavedPosition]:
+        capture = super().capture_lazily()
+        earlier = self._here()
+        moment = self._count, self._has_ended
+
+        def spell_out() -> SavedPosition:
+            if moment == (self._count, self._has_ended):
+                return {**capture(), "state": self._own_state()}
+            then = earlier()  # Another batch has been fetched since.
+            return {**capture(), "state": then["state"], "tap": then["tap"], "count_of_state": then["count"]}
+
+        return spell_out
+
     def _here(self) -> Callable[[], SavedPosition]:
-        capture = LoaderPosition.capture_lazily(self)
-        return lambda: {**capture(), "start": {}, "changed": self._changed()}
+        """Or a little before, since any batch may turn out to be the last before a save."""
+        if self._anchor is None or self._count >= self._anchor[0]:
+            capture = LoaderPosition.capture_lazily(self)
+            state = self._own_state()
+            self._anchor = (
+                self._count + 1 + _size_in_values(state) // _VALUES_COPIED_PER_BATCH,
+                lambda: {**capture(), "state": state, "start": {}, "changed": self._changed()},
+            )
+        return self._anchor[1]
+
+    def _own_state(self) -> StateTree:
+        # A lazy loader has not taken in what it was given, and asking it now may spoil that.
+        return self._loaded["state"] if self._loaded else copy.deepcopy(self.loader.state_dict())
 
     def _changed(self) -> list[list[Key]]:
         left_over = {place.key for place, value, _ in self._leftovers if place.get() is value}
-        return [list(place.path) for place in self.state.changes() if place.key not in left_over]
+        return [list(place.path) for place in self._differences() if place.key not in left_over]
+
+    def _differences(self) -> list[Place]:
+        return [place for place in self.state.changes() if not place.mark_at(after_start=True).matches(place.get())]
 
     def _workers_to_save(self) -> WorkerStates:
         return LoaderPosition._workers_to_save(self)
 
     def _details(self) -> SavedPosition:
-        # A lazy loader has not taken in what it was given, and asking it now may spoil that.
-        state = self._loaded["state"] if self._loaded else copy.deepcopy(self.loader.state_dict())
-        return {"state": state, "has_ended": self._has_ended}
+        return {"has_ended": self._has_ended}
 
     def _resume(self, position: SavedPosition) -> None:
         """A library's state is trusted only if it gives the last batches again, so it is loaded from before those."""
@@ -243,16 +282,18 @@ class StatefulPosition(ReplayedPosition):
             if self._replay(position, why, gives_up=True):
                 return
             self.caveats.append("a stream gives other batches than before, by its own state and when read again")
-            self._count = position["count"]
-        self._load(position)
+        count = position.get("count_of_state", position["count"])
+        self._load({**position, "count": count})
+        self._read(count, position["count"], position)
 
     def _load(self, position: SavedPosition) -> None:
         self._iterator = None
+        self._anchor = None
         self._recent.clear()
         self.state.rewind(self._start["generators"])
-        known = {*(place.path for place in self.state.changes()), *map(tuple, position.get("changed", ()))}
+        known = {*(place.path for place in self._differences()), *map(tuple, position.get("changed", ()))}
         self.loader.load_state_dict(copy.deepcopy(position["state"]))
-        changes = self.state.changes() if "changed" in position else ()
+        changes = self._differences() if "changed" in position else ()
         new = [(each, each.get()) for each in changes if each.path not in known]
         self._leftovers = [(each, value, each.mark.replaced_value(value)) for each, value in new]
         self._may_be_spent = True
@@ -289,16 +330,24 @@ class StatefulPosition(ReplayedPosition):
         return next(self._iterator)
 
 
-def position_for(loader: object, name: str, baseline: Baseline, patches: Patches) -> LoaderPosition:
+def _size_in_values(state: object) -> int:
+    size = 0
+    for _, value, kind in itertools.islice(walk(state, lambda path, held, kind: members(held, kind, 8)), 200):
+        size += len(value) if kind in (Kind.MAPPING, Kind.SEQUENCE) else 0
+        size += size_in_bytes(value) // 1024 if kind is Kind.ARRAY else 0
+    return size
+
+
+def position_for(loader: object, name: str, baseline: Baseline, step: Input, patches: Patches) -> LoaderPosition:
     torchdata = sys.modules.get("torchdata.stateful_dataloader")
     known = (DataLoader.__iter__, torchdata and torchdata.StatefulDataLoader.__iter__)
     keeps_position = _is_stateful(loader)
     if isinstance(loader, DataLoader) and type(loader).__iter__ in known:
         # For a map-style dataset we do better than StatefulDataLoader, whose state lacks the workers' generators.
         if not isinstance(loader.dataset, IterableDataset):
-            return IndexedPosition(loader, name, baseline, patches)
+            return IndexedPosition(loader, name, baseline, step, patches)
         keeps_position &= _is_stateful(loader.dataset) or type(loader).__iter__ is DataLoader.__iter__
-    return (StatefulPosition if keeps_position else ReplayedPosition)(loader, name, baseline, patches)
+    return (StatefulPosition if keeps_position else ReplayedPosition)(loader, name, baseline, step, patches)
 
 
 def _is_stateful(thing: object) -> bool:

@@ -46,6 +46,7 @@ class WorkerHooks:
         self._name = name
         self._own_state = own_state
         self._scope = Scope(baseline.scope.exclude, baseline.scope.include, WORKER_BOUNDS, baseline.scope.ignored)
+        self._scope.restores_attributes = baseline.scope.restores_attributes
         self._signals = _preemption_signals()
 
     def start(self, worker: int) -> None:

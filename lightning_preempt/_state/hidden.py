@@ -1,0 +1,121 @@
+"""State that a resume cannot put back: the globals, closures and class attributes that the script's own code uses.
+
+Only digests are stored, so that the check of a resume can name what did not come back.
+"""
+
+import functools
+import itertools
+import os
+import sysconfig
+import types
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import suppress
+from typing import Any
+
+from lightning_preempt._state.attributes import rules
+from lightning_preempt._state.attributes.baseline import Baseline
+from lightning_preempt._state.attributes.scope import ABSENT
+from lightning_preempt._state.attributes.state import ObjectState
+from lightning_preempt._state.attributes.texts import is_text
+from lightning_preempt._values import generators
+from lightning_preempt._values.digest import digest
+from lightning_preempt._values.types import Kind, kind_of
+from lightning_preempt._values.walk import members, walk
+
+Digests = dict[str, int]  # By the name that the log uses.
+_Reader = Callable[[], Any]
+
+_MAX_VARIABLES = 500
+_MAX_VALUES = 100  # Within each.
+_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), os.path.dirname(os.path.dirname(__file__)))
+
+
+class HiddenState:
+    """Make it when the start hooks have run. What the rules would leave of an attribute does not count here either."""
+
+    def __init__(self, objects: ObjectState) -> None:
+        self._baseline = objects.baseline
+        variables = (item for item in _variables(objects) if not objects.baseline.scope.is_excluded([item[0]]))
+        self._readers = dict(itertools.islice(variables, _MAX_VARIABLES))
+        self._at_start = {name: self._digest(read()) for name, read in self._readers.items()}
+        self._began_unset = {name for name, read in self._readers.items() if rules.is_unset(read())}
+        self._caches = {name: len(held) for name, read in self._readers.items() if type(held := read()) in (dict, set)}
+        self._latches: dict[str, object] = {}
+
+    def end_first_step(self) -> None:
+        self._latches = {name: self._readers[name]() for name in self._began_unset}
+
+    def capture(self) -> Digests:
+        """Of those that training has changed."""
+        now = {name: self._digest(read()) for name, read in self._readers.items() if self._counts(name, read())}
+        return {name: value for name, value in now.items() if value is not None and value != self._at_start[name]}
+
+    def missing(self, saved: Digests) -> list[str]:
+        return [name for name, read in self._readers.items() if name in saved and saved[name] != self._digest(read())]
+
+    def _counts(self, name: str, value: Any) -> bool:
+        is_latch = name in self._latches and kind_of(value) is Kind.ATOM and self._latches[name] is value
+        is_cache = name in self._caches and type(value) in (dict, set) and len(value) > self._caches[name]
+        return not (is_latch or is_cache or type(value) is bool or is_text(value) or rules.is_clock_reading(value))
+
+    def _digest(self, value: object) -> int | None:
+        with suppress(Exception):
+            kind = kind_of(value)
+            if kind is Kind.GENERATOR:
+                return digest(generators.get_state(value))
+            if kind is not Kind.HANDLE and not _leads_to_searched(value, self._baseline):
+                return digest(value, sampled=True, most=_MAX_VALUES)
+        return None
+
+
+def _leads_to_searched(value: object, baseline: Baseline) -> bool:
+    within = walk(value, lambda path, held, kind: members(held, kind, _MAX_VALUES))
+    return any(
+        kind is not Kind.ATOM and (baseline.is_followed(held) or id(held) in baseline.scope.fence)
+        for _, held, kind in itertools.islice(within, _MAX_VALUES)
+    )
+
+
+def _variables(objects: ObjectState) -> Iterator[tuple[str, _Reader]]:
+    functions, classes = objects.code()
+    for cls in sorted(classes, key=lambda cls: cls.__qualname__):
+        methods = {name: each for name, each in vars(cls).items() if _is_scripts(each)}
+        functions.update({f"{cls.__name__}.{name}": method for name, method in methods.items()})
+        for name in {name for method in methods.values() for name in _names_in(method.__code__)} & vars(cls).keys():
+            yield from _if_data(f"{cls.__name__}.{name}", functools.partial(vars(cls).get, name, ABSENT))
+    waiting = [(owner, function) for owner, function in functions.items() if _is_scripts(function)]
+    seen = {function for _, function in waiting}
+    for owner, function in waiting:  # It grows by the functions that these call.
+        for name, read in _used_by(function, owner):
+            held = read()
+            if _is_scripts(held) and held not in seen:
+                seen.add(held)
+                waiting.append((name, held))
+            yield from _if_data(name, read)
+
+
+def _used_by(function: Any, owner: str) -> Iterable[tuple[str, _Reader]]:
+    for name, cell in zip(function.__code__.co_freevars, function.__closure__ or (), strict=True):
+        yield f"{owner}.{name}", functools.partial(_contents, cell)
+    for name in sorted(_names_in(function.__code__) & function.__globals__.keys()):
+        yield name, functools.partial(function.__globals__.get, name, ABSENT)
+
+
+def _if_data(name: str, read: _Reader) -> list[tuple[str, _Reader]]:
+    return [(name, read)] * (kind_of(read()) is not Kind.HANDLE)
+
+
+def _contents(cell: types.CellType) -> object:
+    with suppress(ValueError):
+        return cell.cell_contents
+    return ABSENT
+
+
+def _names_in(code: types.CodeType) -> set[str]:
+    inner = (each for each in code.co_consts if type(each) is types.CodeType)
+    return set(code.co_names).union(*map(_names_in, inner))
+
+
+def _is_scripts(value: object) -> bool:
+    """A function that is no part of an installed package."""
+    return type(value) is types.FunctionType and not value.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
