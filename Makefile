@@ -12,7 +12,7 @@ QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/
 	tests/session/test_attempt.py tests/test_callback.py tests/test_fixtures.py \
 	tests/test_patches.py tests/test_structure.py
 
-.PHONY: demo test test-quick test-exact test-lowest test-older-lightning test-libraries test-launchers test-sharded test-gpu gpu-packages test-clusters test-mount lint soak bench servers
+.PHONY: demo test test-quick test-exact test-lowest test-older-lightning test-libraries test-projects test-launchers test-sharded test-gpu gpu-packages test-clusters test-mount lint soak bench servers
 
 demo: .venv/installed
 	$(BIN)/lightning-preempt demo
@@ -37,6 +37,9 @@ test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%
 
 test-libraries: .tools/libraries/installed
 	LIBRARIES=1 .tools/libraries/bin/pytest -n 2 tests/libraries $(ARGS)
+
+test-projects: .tools/projects/installed
+	PROJECTS=1 .tools/projects/bin/pytest -n 2 tests/projects $(ARGS)
 
 test-launchers: .venv/dev-installed servers
 	LAUNCHERS=1 $(BIN)/pytest -n 2 tests/cli/test_rehearse_command.py tests/cli/test_demo.py \
@@ -108,6 +111,12 @@ servers:
 	$(PYTHON) -m venv .tools/libraries
 	.tools/libraries/bin/pip install --quiet '$(TORCH)'
 	.tools/libraries/bin/pip install --quiet --no-deps --requirement $< --editable .
+	touch $@
+
+.tools/projects/installed: tests/projects/requirements.txt
+	$(PYTHON) -m venv .tools/projects
+	.tools/projects/bin/pip install --quiet '$(TORCH)'
+	.tools/projects/bin/pip install --quiet --requirement $< omegaconf --editable .
 	touch $@
 
 .tools/ray: | .venv/installed

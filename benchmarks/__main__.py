@@ -26,6 +26,7 @@ BENCHMARKS = {
     "ranks": fits.traffic_of_ranks,
     "fine-tuning": fits.fine_tuning,
     "large-dataset": fits.large_dataset,
+    "large-state": fits.large_state_of_data,
     "save-in-fit": saves.on_disk,
     "save-in-fit-large": saves.large_on_disk,
     "save-in-fit-cpu": saves.cpu_bound,

@@ -267,3 +267,59 @@ def large_dataset():
         medians = map(statistics.median, zip(*(measure(corpus) for _ in range(7)), strict=True))
         results[name] = dict(zip(("start ms", "step with a save ms", "checkpoint KiB"), medians, strict=True))
     return results
+
+
+class Caching(torch.utils.data.Dataset):
+    def __init__(self, samples, size):
+        self.samples, self.size, self.cache = samples, size, {}
+
+    def __len__(self):
+        return self.samples
+
+    def __getitem__(self, index):
+        self.cache.setdefault(index, np.ones(self.size, np.uint8))
+        return index
+
+
+class Resumable:
+    """Its state is an order of all its samples."""
+
+    def __init__(self, samples):
+        self.order = list(range(samples))
+
+    def __iter__(self):
+        return iter(range(400))
+
+    def state_dict(self):
+        return {"order": self.order}
+
+    def load_state_dict(self, state):
+        self.order = state["order"]
+
+
+def large_state_of_data():
+    """What the callback adds where the data holds much, at a usual size and at ten times that."""
+
+    def run(make, steps, every):
+        model = Stack(1, 4)
+        model.train_dataloader = make
+        with tempfile.TemporaryDirectory() as root, peak_memory() as peak:
+            ours = [PreemptCheckpoint(root, every_n_train_steps=every)] if every else []
+            fit(model, clock := Clock(), *ours, max_steps=steps)
+            return 1000 * statistics.mean(clock.steps()), peak() / MIB
+
+    def added(make, steps, every=10**9):
+        torch.set_num_threads(1)
+        pairs = [[in_own_process(run, make, steps, each) for each in (every, None)] for _ in range(3)]
+        medians = (statistics.median(ours[at] - plain[at] for ours, plain in pairs) for at in range(2))
+        return dict(zip(("ms for each batch", "peak MiB"), medians, strict=True))
+
+    loader = torch.utils.data.DataLoader
+    return {
+        f"{times} times": {
+            "cache, with saves": added(lambda n=times: loader(Caching(48 * n, 8 * MIB)), 48 * times, 16),
+            "cache in a worker": added(lambda n=times: loader(Caching(800 * n, 32), 8, num_workers=1), 100 * times),
+            "state of a loader": added(lambda n=times: Resumable(50_000 * n), 400),
+        }
+        for times in (1, 10)
+    }

@@ -5,7 +5,7 @@ Only digests are stored, so that the check of a resume can name what did not com
 
 import functools
 import itertools
-import os
+import re
 import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
@@ -27,7 +27,8 @@ _Reader = Callable[[], Any]
 
 _MAX_VARIABLES = 500
 _MAX_VALUES = 100  # Within each.
-_LIBRARIES = (*map(sysconfig.get_path, ("stdlib", "purelib", "platlib")), os.path.dirname(os.path.dirname(__file__)))
+_FRAMEWORKS = re.compile(r"(torch|torchmetrics|numpy|pytorch_lightning|lightning(_fabric|_utilities|_preempt)?)(\.|$)")
+_INSTALLED = re.compile(rf"(site|dist)-packages|^<frozen|^{re.escape(sysconfig.get_path('stdlib'))}")
 
 
 class HiddenState:
@@ -118,4 +119,6 @@ def _names_in(code: types.CodeType) -> set[str]:
 
 def _is_scripts(value: object) -> bool:
     """A function that is no part of an installed package."""
-    return type(value) is types.FunctionType and not value.__code__.co_filename.startswith((*_LIBRARIES, "<frozen"))
+    if type(value) is not types.FunctionType:
+        return False
+    return not (_INSTALLED.search(value.__code__.co_filename) or _FRAMEWORKS.match(str(value.__module__)))

@@ -355,6 +355,18 @@ def test_rows_that_were_loaded_anew_are_not_taken_for_an_order():
     assert [row[0] for row in restored.rows] == list(range(1000, 1100))
 
 
+@pytest.mark.parametrize("row", [lambda x: x, lambda x: (x, x.sum()), lambda x: {"x": x, "y": x.int()}])
+def test_long_list_of_like_rows_is_stored_by_its_columns(row):
+    trained, restored, _ = resume(lambda: Thing(x=[]), lambda thing: thing.x.extend(map(row, torch.rand(6000, 2))))
+    torch.testing.assert_close(restored.x[::97], trained.x[::97], rtol=0, atol=0)
+    assert (len(restored.x), type(restored.x[0])) == (6000, type(trained.x[0]))
+
+
+def test_rows_that_are_not_alike_keep_their_shapes():
+    rows = [torch.ones(1 + index % 2) for index in range(100)]
+    assert [len(each) for each in resume(lambda: Thing(x=None), assigning(rows))[1].x] == [1, 2] * 50
+
+
 def test_repeated_code_sees_the_earlier_state_and_leaves_no_trace():
     thing = Thing(count=0, seen=[], rng=random.Random(1), made=None)
     state = watch(thing, is_resuming=True)

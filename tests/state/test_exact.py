@@ -193,6 +193,8 @@ HABITS = {
         train=lambda: loader(batch_sampler=habits.Widening()), val=None, callbacks=lambda: [habits.Widens()]
     ),
     "stream seeded from the step": Script(habits.SeedsFromTheStep, lambda: None, None),
+    "quantization-aware training": Script(habits.Quantized, val=None, trainer={"max_epochs": 2}),
+    "a metric's plain attributes": Script(habits.KeepsExtremes, val=None, trainer={"max_epochs": 2}),
     "subclass of Tensor": Script(habits.KeepsAnImage, val=None),
     "batch size from the finder": Script(
         habits.FindsItsBatchSize, lambda: None, callbacks=lambda: [callbacks.BatchSizeFinder(max_trials=2)]

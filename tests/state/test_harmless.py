@@ -14,13 +14,15 @@ import lightning as L
 import numpy as np
 import pytest
 import torch
+from lightning.pytorch.strategies import ModelParallelStrategy
+from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from lightning_preempt._session.safety_net import Failure, leaves_attributes
-from tests.support.internals import settle
+from tests.support.internals import settle, shorten_waits
 from tests.support.processes import note
 from tests.support.sweep import assert_continues, history
-from tests.support.training import At, Model, Samples, Script, kill_at, steps
+from tests.support.training import At, Model, Samples, Script, kill_at, loader, steps
 
 
 class Labelled(torch.Tensor):
@@ -140,6 +142,60 @@ def test_memory_that_the_script_frees_is_copied_first(tmp_path):
     run = Script(Offloads, val=None, trainer={"max_epochs": 1}).launch(tmp_path, keep_last=9).ok()
     assert steps(tmp_path) == [4, 3, 2, 1]
     assert not run["is patched"]
+
+
+def test_save_does_not_set_a_generator_that_a_thread_may_use(tmp_path):
+    class Watched(random.Random):
+        def setstate(self, state):
+            note("set")
+
+    class Draws(Model):
+        def setup(self, stage):
+            self.source = Watched(1)
+
+        def on_save_checkpoint(self, checkpoint):
+            checkpoint["version"] = 1
+
+    assert "set" not in Script(Draws).launch(tmp_path).ok()
+
+
+class SkipsOnOneRank(Model):
+    def setup(self, stage):
+        self.automatic_optimization = False
+
+    def training_step(self, batch, batch_idx):
+        self.manual_backward(self.loss(batch))
+        if (self.global_rank, self.current_epoch, batch_idx) != (1, 0, 1):
+            self.optimizers().step()
+
+
+def test_ranks_whose_steps_differ_save_and_end(tmp_path):
+    run = Script(SkipsOnOneRank, lambda: loader(32), None, ranks=2).launch(tmp_path).ok()
+    assert [dict(run.events(rank))["result"][0] for rank in range(2)] == [12, 11]
+    assert steps(tmp_path)[0] == 12
+
+
+def test_rank_0_may_work_at_the_end_for_longer_than_the_timeout(tmp_path):
+    def export(trainer):
+        time.sleep(3) if trainer.is_global_zero else shorten_waits(trainer, 2)
+
+    Script(val=None, ranks=2).launch(tmp_path, At(0, export, "on_train_end", None), every_n_train_steps=99).ok()
+    assert steps(tmp_path) == [6]
+
+
+def test_model_under_fsdp2_can_be_moved_after_fit(tmp_path):
+    """Moving a DTensor swaps it, which torch refuses if there is a weak reference to it."""
+
+    class Sharded(Model):
+        def configure_model(self):
+            fully_shard(self.backbone[0], mesh=self.device_mesh["data_parallel"])
+
+        def on_fit_end(self):
+            note("references", sum(map(weakref.getweakrefcount, self.parameters())))
+            self.double()
+
+    script = Script(Sharded, val=None, ranks=2, trainer=lambda: {"strategy": ModelParallelStrategy(2, 1)})
+    assert script.launch(tmp_path).ok()["references"] == 0
 
 
 class LargeState:

@@ -9,7 +9,9 @@ import random
 import lightning as L
 import numpy as np
 import torch
+import torchmetrics
 from torch import nn
+from torch.ao import quantization
 from torch.utils.data import DataLoader, IterableDataset, default_collate
 
 from tests.support.kinds import schedulers, share_of_worker
@@ -406,3 +408,26 @@ class FindsItsBatchSize(Model):
 
     def train_dataloader(self):
         return loader(batch_size=self.batch_size)
+
+
+class Quantized(Model):
+    """Its observers size their buffers at first use."""
+
+    def __init__(self):
+        super().__init__()
+        self.head = nn.Sequential(quantization.QuantStub(), nn.Linear(8, 1), quantization.DeQuantStub())
+        self.head.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+        quantization.prepare_qat(self.head, inplace=True)
+
+
+class KeepsExtremes(Model):
+    """The metric has those in plain attributes."""
+
+    def __init__(self):
+        super().__init__()
+        self.extremes = torchmetrics.wrappers.MinMaxMetric(torchmetrics.MeanMetric())
+
+    def training_step(self, batch, batch_idx):
+        self.extremes.update(batch.sum())
+        found = self.extremes.compute()
+        return self.loss(batch) * (1 + found["max"] - found["min"])

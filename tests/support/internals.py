@@ -23,6 +23,11 @@ def has_had_notice(trainer):
     return bool(session_of(trainer).monitor.level())
 
 
+def shorten_waits(trainer, seconds):
+    """As the process group's timeout would."""
+    session_of(trainer)._ranks._peers._seconds = seconds
+
+
 def settle(trainer):
     """Waits for the save in flight, and for the fingerprints."""
     assert manager_of(trainer).wait(60)

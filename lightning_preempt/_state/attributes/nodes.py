@@ -17,7 +17,7 @@ import numpy as np
 import torch
 
 from lightning_preempt._log import SECRET_NAME
-from lightning_preempt._state.attributes import rules
+from lightning_preempt._state.attributes import rows, rules
 from lightning_preempt._state.attributes.baseline import Baseline, Mark, starting_indices
 from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.scope import ABSENT, Path, unwrapped
@@ -50,6 +50,7 @@ Node = Any  # Holds the user's own values.
 
 _NUMBERS = {type(None), bool, int, float}
 _ITEMS_FOR_AN_ARRAY = 20  # What a tensor costs a save, in numbers.
+_ROWS_FOR_AN_ITEM = 4
 _MAX_DEPTH = 24
 
 
@@ -162,7 +163,9 @@ class Encoder:
 
     def _object(self, value: Any, number: int, in_place: bool, mark: Mark | None, depth: int) -> Node:
         cls = type(value)
-        self._spend(len(value) if kind_of(value) in (Kind.MAPPING, Kind.SEQUENCE) else 1)
+        table = self._table(value, mark) if cls in (list, collections.deque) else None
+        if table is None:
+            self._spend(len(value) if kind_of(value) in (Kind.MAPPING, Kind.SEQUENCE) else 1)
         attributes = {} if in_place else dict(attributes_of(value))
         if cls is collections.deque:
             attributes = {"maxlen": value.maxlen}
@@ -172,7 +175,22 @@ class Encoder:
         self._layers += is_layer
         fields = {name: self._encode(held, name, None, depth) for name, held in attributes.items()}
         self._layers -= is_layer
-        return ["object", number, in_place, class_name(cls), self._contents(value, mark, depth), fields]
+        return ["object", number, in_place, class_name(cls), table or self._contents(value, mark, depth), fields]
+
+    def _table(self, sequence: Any, mark: Mark | None) -> Node:
+        """For a long list of new rows that are alike."""
+        size = rows.size_of_row(sequence[0]) if len(sequence) > self._scope.bounds.width else 0
+        if not size or (len(sequence) > _ROWS_FOR_AN_ITEM * self._scope.bounds.items and not self._is_included):
+            return None
+        items = list(sequence)
+        table = None if mark and starting_indices(mark, items) else rows.as_table(items)
+        if table is None or any(self._scope.is_weight(column[0]) for column in table.columns):
+            return None
+        if not (self._scope.bounds.reads_large_arrays or all(column[0].is_cpu for column in table.columns)):
+            raise CannotKeep("is on an accelerator")
+        self._spend(len(items) // _ROWS_FOR_AN_ITEM, size * len(items))
+        with torch.no_grad():
+            return ["rows", table.kind, table.keys, [[torch.stack(each), not each[0].is_cpu] for each in table.columns]]
 
     def _contents(self, value: object, mark: Mark | None, depth: int) -> Node:
         items = contents_of(value)
@@ -333,6 +351,10 @@ class Decoder:
             return contents
         if contents[0] == "order":
             return self._in_order(mark, *contents[1:])
+        if contents[0] == "rows":
+            _, kind, names, columns = contents
+            placed = [column.to(self._device if is_on_device else "cpu", copy=True) for column, is_on_device in columns]
+            return rows.as_rows(kind, names, placed)
         nodes = contents[1]
         marks = (mark.members if mark and mark.kind is not Kind.OBJECT else None) or {}
         held = dict(members(live, kind_of(live)))
