@@ -12,8 +12,8 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 from lightning_preempt import PreemptCheckpoint, ShardedCheckpointIO
-from lightning_preempt._store.backends import Folder
 from tests.support.damage import flip, folders
+from tests.support.internals import Folder
 from tests.support.processes import Launch, kill_job, note
 from tests.support.training import JOB, At, Model, Script, kill_at, loader
 

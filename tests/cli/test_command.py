@@ -17,10 +17,10 @@ from safetensors.torch import load_file
 
 from lightning_preempt import ShardedCheckpointIO
 from lightning_preempt._cli.main import main
-from lightning_preempt._store.backends import Folder
 from tests.lightning.test_strategies import Zero
 from tests.support.commands import Command
 from tests.support.damage import contents, flip, folders, truncate
+from tests.support.internals import Folder
 from tests.support.training import JOB, At, Model, Script, digest, kill_at, steps
 
 SHARD = "rank0-shared0.safetensors"

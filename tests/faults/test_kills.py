@@ -8,10 +8,8 @@ from contextlib import ExitStack
 
 import pytest
 
-from lightning_preempt._io import plan
-from lightning_preempt._store.job import Job
-from lightning_preempt._store.store import Store
 from tests.support import marks
+from tests.support.internals import Job, Store, plan
 from tests.support.link import Link
 from tests.support.training import Model, Script, loader
 from tests.support.waiting import wait_until

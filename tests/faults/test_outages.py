@@ -6,10 +6,9 @@ import time
 
 import pytest
 
-from lightning_preempt._store.backends import Folder
 from tests.support.attempts import save, start_attempt
 from tests.support.damage import contents, folders
-from tests.support.internals import manager_of, settle
+from tests.support.internals import Folder, manager_of, settle
 from tests.support.link import Link
 from tests.support.processes import Launch, note
 from tests.support.training import At, Script, kill_at, loader, steps

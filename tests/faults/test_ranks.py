@@ -6,7 +6,7 @@ import signal
 import pytest
 from lightning.pytorch.strategies import DDPStrategy
 
-from lightning_preempt._store.backends import Folder
+from tests.support.internals import Folder
 from tests.support.sweep import assert_continues
 from tests.support.training import At, Model, Script, kill_at, loader, steps
 

@@ -18,8 +18,7 @@ from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
 from lightning_preempt import ConfigurationError, IncompatibleCheckpointError, ShardedCheckpointIO, load_checkpoint
-from lightning_preempt._io import plan
-from lightning_preempt._store.backends import Folder
+from tests.support.internals import Folder, plan
 
 DTYPES = sorted(
     {d for d in vars(torch).values() if isinstance(d, torch.dtype) and "qint" not in str(d).replace("qu", "q")}, key=str

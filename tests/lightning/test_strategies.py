@@ -12,9 +12,9 @@ from torch.distributed.optim import ZeroRedundancyOptimizer
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 
 from lightning_preempt import ConfigurationError, PreemptCheckpoint, load_checkpoint
-from lightning_preempt._io import plan
 from tests.support import marks
 from tests.support.damage import folders, note_reads
+from tests.support.internals import plan
 from tests.support.kinds import Ema
 from tests.support.processes import Launch, note
 from tests.support.sweep import assert_continues, assert_exact_everywhere

@@ -10,11 +10,10 @@ from dataclasses import replace
 import pytest
 from torch.utils.data import DataLoader, IterableDataset
 
-from lightning_preempt._store.backends import Folder
 from tests.session.test_shutdown import RARELY, assert_stops_and_continues, hang, requeues, terminate, under_slurm  # noqa: F401
 from tests.support import marks
 from tests.support.damage import contents
-from tests.support.internals import set_limits, settle
+from tests.support.internals import Folder, set_limits, settle
 from tests.support.processes import Launch, note
 from tests.support.sweep import assert_continues
 from tests.support.training import JOB, At, Samples, Script, kill_at, loader, steps

@@ -10,7 +10,6 @@ from lightning.pytorch.plugins import FSDPPrecision
 from torch.distributed.fsdp.sharded_grad_scaler import ShardedGradScaler
 
 from lightning_preempt import PreemptCheckpoint, load_checkpoint
-from lightning_preempt._io import plan
 from tests.session.test_shutdown import terminate
 from tests.sharded.scripts import (
     Block,
@@ -23,7 +22,7 @@ from tests.sharded.scripts import (
 )
 from tests.support import marks
 from tests.support.damage import flip, folders, note_reads
-from tests.support.internals import save_now
+from tests.support.internals import plan, save_now
 from tests.support.processes import Launch, note
 from tests.support.sharded import Fsdp
 from tests.support.sweep import assert_continues, assert_exact_everywhere

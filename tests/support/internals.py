@@ -1,9 +1,12 @@
-"""All that the tests of behaviour reach of the package's insides: what to wait for, and clocks to shorten."""
+"""All that the tests of behaviour reach of the package's insides: what to wait for, and where to inject a fault."""
 
 from lightning_preempt import PreemptCheckpoint
+from lightning_preempt._io import plan as plan
 from lightning_preempt._io.reader import LoadTarget
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._session import attempt, decision, session, supervisor
+from lightning_preempt._store.backends import Folder as Folder
+from lightning_preempt._store.job import Job as Job
 from lightning_preempt._store.store import Store
 
 
