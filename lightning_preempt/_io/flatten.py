@@ -10,7 +10,8 @@ import math
 import pickle
 import re
 import warnings
-from collections.abc import Collection, ItemsView, Mapping, Sequence
+from collections import OrderedDict
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from types import SimpleNamespace
 from typing import Any
@@ -30,6 +31,7 @@ Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 
 _MAX_DEPTH = 100
 _MAX_OBJECTS = 10_000  # Within one of the script's own.
+_ITEMS = (type({}.items()), type(OrderedDict().items()))
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_./-]")
 
 
@@ -75,8 +77,9 @@ class _Flattener:
 
     def encode(self, value: Any, path: Path) -> Json:
         cls = type(value)
-        is_number = (cls is int and value.bit_length() <= MAX_INTEGER_BITS) or (cls is float and math.isfinite(value))
-        if is_number or value is None or cls in (bool, str):
+        if cls is str or cls is bool or value is None:
+            return value  # type: ignore[no-any-return]
+        if (cls is int and value.bit_length() <= MAX_INTEGER_BITS) or (cls is float and math.isfinite(value)):
             return value  # type: ignore[no-any-return]
         if cls in (torch.Tensor, torch.nn.Parameter) and value.__dict__ and (part := fragments.part_of(value)):
             return self._part(value, part, path, (id(value), part))
@@ -104,8 +107,8 @@ class _Flattener:
         parts = self.encode([inner, context, tensor.shape, tensor.stride()], path)
         return {"wrapper": [objects.class_name(type(tensor)), place(path), parts]}
 
-    def _member(self, part: object, path: Path) -> Json:
-        if isinstance(part, ItemsView):
+    def _member(self, part: Any, path: Path) -> Json:
+        if type(part) in _ITEMS:
             return [[self.encode(key, path), self.encode(value, (*path, key))] for key, value in list(part)]
         return self.encode(part, path)
 

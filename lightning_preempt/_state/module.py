@@ -52,6 +52,8 @@ class ModuleState:
 
 def plain_name(name: str) -> str:
     """The same whether or not a module on the way has been wrapped."""
+    if "._" not in name and not name.startswith("_"):  # As with most, and each save asks for all.
+        return name
     return ".".join(part for part in name.split(".") if part not in WRAPPED)
 
 

@@ -207,7 +207,10 @@ JOINS = {row.tag: row.join for row in TYPES}
 
 
 def type_of(value: object) -> ValueType | None:
-    return next((row for row in _rows_of(type(value)) if row.applies(value)), None)
+    for row in _rows_of(type(value)):
+        if row.applies(value):
+            return row
+    return None
 
 
 def kind_of(value: object) -> Kind:

@@ -146,8 +146,8 @@ def test_only_the_copy_decides(tmp_path, change):
         state.untyped_storage().resize_(0)
     save.start()
     manager.wait()
-    assert manager.status().was_dropped == (change != "other memory")
-    if change == "other memory":
+    assert manager.status().was_dropped == (change == "put back later")
+    if change != "put back later":
         assert load_checkpoint(tmp_path / JOB)["optimizer_states"][0].equal(torch.ones(100))
 
 

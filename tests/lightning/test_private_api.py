@@ -25,6 +25,7 @@ TORCH_OR_OURS = {
     "_dataloader",
     "_load_from_state_dict",
     *("_cache", "_enable_compute_groups", "_enable_grad", "_is_synced", "_should_unsync", "_to_sync"),
+    "_version",
     "_groups",
     "_groups_checked",
     "_state_is_copy",

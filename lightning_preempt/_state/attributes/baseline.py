@@ -56,6 +56,10 @@ class Mark:
     latch: object = ABSENT  # What the first step has set.
     was_latch: bool = False  # In the checkpoint that this process has resumed.
 
+    @property
+    def is_weight(self) -> bool:
+        return self.summarize is _shape_of_weight
+
     def is_same(self, value: object) -> bool:
         return self.target() is value if self.target else id(value) == self.address and type(value) is self.cls
 

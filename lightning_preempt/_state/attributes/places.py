@@ -134,6 +134,9 @@ class Comparison:
             value = live.get(key, ABSENT)
             if key in elsewhere or (not first.has_changed and _is_plainly_unchanged(mark, value)):
                 continue
+            if mark.is_weight and not first.has_changed and mark.matches(value):
+                self.paths.setdefault(id(value), (*path, key))
+                continue
             place = Place((*path, key), owner, holder, marks)
             if self._is_in_dataset and not first.has_changed and self._is_cache(place, mark, value):
                 self.caches.append(place)
