@@ -148,7 +148,8 @@ class Fit(Training):
         return list(self.optimizers.start.edits)
 
     def caveats(self) -> list[Caveat]:
-        return self._caveats + ["validation is due by the clock"] * workarounds.validates_by_clock(self._trainer)
+        by_clock = ["validation is due by the clock"] if workarounds.validates_by_clock(self._trainer) else []
+        return self._caveats + by_clock
 
     def log_metrics(self, values: Mapping[str, float]) -> None:
         metrics.send_to_loggers(self._trainer, values)

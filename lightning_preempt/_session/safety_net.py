@@ -34,7 +34,7 @@ def leaves_attributes(failures: Sequence[Failure]) -> bool:
     """If the last two launches had them and failed alike, and no launch without them has failed like that."""
     by_launch: dict[int, set[str]] = defaultdict(set)
     for failure in sorted(failures):
-        by_launch[failure.launch].update([failure.error] * failure.had_attributes)
+        by_launch[failure.launch] |= {failure.error} if failure.had_attributes else set()
     last_two = list(by_launch.values())[-2:]
     regardless = {failure.error for failure in failures if not failure.had_attributes}
     return len(last_two) == 2 and bool((last_two[0] & last_two[1]) - regardless)

@@ -103,7 +103,7 @@ def _used_by(function: Any, owner: str) -> Iterable[tuple[str, _Reader]]:
 
 
 def _if_data(name: str, read: _Reader) -> list[tuple[str, _Reader]]:
-    return [(name, read)] * (kind_of(read()) is not Kind.HANDLE)
+    return [] if kind_of(read()) is Kind.HANDLE else [(name, read)]
 
 
 def _contents(cell: types.CellType) -> object:

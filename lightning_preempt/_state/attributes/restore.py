@@ -79,10 +79,12 @@ class Restore:
 
     def _put_back(self, place: Place, node: Node) -> None:
         place.mark.has_changed = True
-        is_wanted = self._scope.restores_attributes and place.owner not in self._helpers_left_out
-        if not (is_wanted or place.is_structure or tag_of(node) == "generator"):
-            self._outcome.lost.extend([f"{spelled(place.path)} is left out"] * (not self._scope.restores_attributes))
-            return
+        if not (place.is_structure or tag_of(node) == "generator"):  # Those come back whatever else does not.
+            if not self._scope.restores_attributes:
+                self._outcome.lost.append(f"{spelled(place.path)} is left out")
+                return
+            if place.owner in self._helpers_left_out:
+                return
         if node is True and id(place.holder) in self._holders_with_gaps and rules.is_unset(place.began_as):
             self._outcome.left.append(f"{spelled(place.path)} {rules.FLAG}")
             return
@@ -92,17 +94,13 @@ class Restore:
         except Exception as error:
             place.set(before.exactly())
             reason = str(error) if isinstance(error, CannotKeep) else "could not be made again"
-            self._holders_with_gaps.add(id(place.holder))
-            (self._outcome.left if reason == rules.NEW_TEXT else self._outcome.lost).append(
-                f"{spelled(place.path)} {reason}"
-            )
+            self._note_gap(place, reason, is_lost=reason != rules.NEW_TEXT)
         else:
             _reserve_hook_number(place)
             self._outcome.put_back.append(place.attribute)
 
     def _note_left_out(self, place: Place, entry: LeftOut) -> None:
         reason = entry["reason"]
-        line = f"{spelled(place.path)} {reason}"
         live = place.get()
         is_as_it_began = place.mark_at(self._saved["after_start"]).matches(live)
         if reason == rules.LATCH:
@@ -111,20 +109,26 @@ class Restore:
         if reason == rules.PROCESS_ID:
             self._process_ids.append(place)
         elif reason in rules.OF_THE_PROCESS:
-            self._outcome.left.extend([line] * is_as_it_began)
+            if is_as_it_began:
+                self._outcome.left.append(f"{spelled(place.path)} {reason}")
         elif entry["digest"] is None:
-            # A loader's own iterators are made again as it goes back to its position.
-            is_remade = class_name(type(live)) == entry["cls"]
-            self._outcome.lost.extend([line] * (not (is_remade and place.is_data)))
-            self._holders_with_gaps.update([id(place.holder)] * (not is_remade))
-        elif entry["digest"] != digest_of_left_out(live, self._scope) or (
-            is_as_it_began and kind_of(live) is Kind.HANDLE
-        ):
+            if class_name(type(live)) != entry["cls"]:
+                self._note_gap(place, reason, is_lost=True)
+            elif not place.is_data:  # A loader's own iterators are made again as it goes back to its position.
+                self._outcome.lost.append(f"{spelled(place.path)} {reason}")
+        else:
             # A digest cannot tell two functions or files apart, so such a value must at least have been made anew.
-            (self._outcome.lost if reason == rules.TOO_LARGE else self._outcome.left).append(line)
-            self._holders_with_gaps.add(id(place.holder))
-            if reason == rules.TOO_LARGE and len(place.owner) > 1 and not place.is_in_layer:
-                self._helpers_left_out.add(place.owner)
+            is_old_handle = is_as_it_began and kind_of(live) is Kind.HANDLE
+            if is_old_handle or entry["digest"] != digest_of_left_out(live, self._scope):
+                self._note_gap(place, reason, is_lost=reason == rules.TOO_LARGE)
+
+    def _note_gap(self, place: Place, reason: str, *, is_lost: bool) -> None:
+        lines = self._outcome.lost if is_lost else self._outcome.left
+        lines.append(f"{spelled(place.path)} {reason}")
+        self._holders_with_gaps.add(id(place.holder))
+        is_of_helper = len(place.owner) > 1 and not place.is_in_layer
+        if reason == rules.TOO_LARGE and is_of_helper:
+            self._helpers_left_out.add(place.owner)
 
     def _renew_process_ids(self) -> None:
         """An object that seeds itself once in each process must not do so again. Any other set-up must run."""
