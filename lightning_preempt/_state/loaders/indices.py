@@ -66,6 +66,7 @@ class SamplerPass:
         # Those of the user's own classes cannot be, and are drawn again.
         ahead = [*self._in_flight, *self._to_repeat]
         can_keep = is_plain_data(ahead)
+        self._note_edits()
         return {
             "drawn": self._drawn if can_keep else self._drawn - len(ahead),
             "exhausted": self._exhausted and can_keep,
@@ -100,9 +101,7 @@ class SamplerPass:
     def _draw(self) -> object:
         if not self._drawn:
             self.at_first_draw = self._capture_generators()
-        edits = dict(self._read_settings().items() - self._settings.items())
-        if edits and len(self._edits) < _MAX_EDITS:
-            self._edits[self._drawn] = edits
+        self._note_edits()
         try:
             index = next(self._source)
         except StopIteration:
@@ -112,6 +111,11 @@ class SamplerPass:
         self._drawn += 1
         self._newest = copy.copy(index)  # Some batch samplers refill one list.
         return self._newest
+
+    def _note_edits(self) -> None:
+        edits = dict(self._read_settings().items() - self._settings.items())
+        if edits and len(self._edits) < _MAX_EDITS:
+            self._edits[self._drawn] = {**self._edits.get(self._drawn, {}), **edits}
 
     def _read_settings(self) -> Settings:
         found = ((which, *item) for which, attributes in enumerate(self._samplers) for item in list(attributes.items()))
