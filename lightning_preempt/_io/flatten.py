@@ -31,7 +31,7 @@ Json = bool | int | float | str | Sequence["Json"] | Mapping[str, "Json"] | None
 
 _MAX_DEPTH = 100
 _MAX_OBJECTS = 10_000  # Within one of the script's own.
-_ITEMS = (type({}.items()), type(OrderedDict().items()))
+_ITEMS = (type(dict[str, int]().items()), type(OrderedDict[str, int]().items()))
 _UNSAFE_IN_NAME = re.compile(r"[^A-Za-z0-9_./-]")
 
 
