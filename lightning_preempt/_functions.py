@@ -65,6 +65,7 @@ def load_checkpoint(
 ) -> dict[str, Any]:
     """Returns the verified Lightning checkpoint at a checkpoint's URL, or a job's newest valid one, on the CPU.
 
+    In a script that has trained in that job, the job's URL means the training that it ran last.
     What differs between ranks, such as batch-norm statistics, is rank 0's.
 
     Args:
@@ -81,7 +82,5 @@ def load_checkpoint(
 
 
 def job_id() -> str:
-    """Returns the ID that `PreemptCheckpoint` detects, or "default". It is safe as a logger's `version=` or `id=`."""
-    found = job_ids.detect(fallback="default")
-    assert found is not None
-    return job_ids.folder_name(found.value)
+    """Returns the ID that `PreemptCheckpoint` detects. It is safe as a logger's `version=` or `id=`."""
+    return job_ids.folder_name(job_ids.detect().value)

@@ -1,12 +1,9 @@
 """The package's logger, and how values are worded in messages."""
 
 import logging
-import re
 import sys
 from collections.abc import Sequence
-
-# Text under such a name is neither shown nor stored.
-SECRET_NAME = re.compile(r"secret|passw|credential|(^|[_.])(token|key)$", re.IGNORECASE)
+from contextlib import suppress
 
 
 class _Fallback(logging.Handler):
@@ -14,7 +11,8 @@ class _Fallback(logging.Handler):
 
     def emit(self, record: logging.LogRecord) -> None:
         if not logging.getLogger().handlers:
-            print(f"lightning-preempt: {self.format(record)}", file=sys.stderr, flush=True)
+            with suppress(OSError):  # The terminal may be gone.
+                print(f"lightning-preempt: {self.format(record)}", file=sys.stderr, flush=True)
 
 
 log = logging.getLogger("lightning_preempt")
@@ -32,6 +30,6 @@ def counted(number: int, noun: str) -> str:
     return f"{number} {noun}" + ("" if number == 1 else "s")
 
 
-def listed(phrases: Sequence[str], most: int = 5, separator: str = "; ") -> str:
+def listed(phrases: Sequence[object], most: int = 5, separator: str = "; ") -> str:
     more = [f"and {len(phrases) - most} more"] if phrases[most:] else []
-    return printable(separator.join([*phrases[:most], *more]))
+    return printable(separator.join([*map(str, phrases[:most]), *more]))

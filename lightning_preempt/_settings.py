@@ -2,7 +2,6 @@
 
 import os
 import secrets
-from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from numbers import Integral
@@ -15,9 +14,9 @@ from lightning_preempt._platforms.notices import CLOUDS
 from lightning_preempt._store.clients import require_driver
 from lightning_preempt._store.unexpanded import refuse_unexpanded
 from lightning_preempt._store.urls import normalize, scheme_of
+from lightning_preempt._visits import this_origin
 
 NOTICES_VARIABLE = "LIGHTNING_PREEMPT_NOTICES"
-_tokens: dict[int, str] = defaultdict(lambda: secrets.token_hex(8))  # By process ID, which another launch may reuse.
 
 
 @dataclass(frozen=True)
@@ -44,8 +43,9 @@ class Settings:
     exclude_state: tuple[str, ...]
     include_state: tuple[str, ...]
     storage_options: Mapping[str, object] = field(repr=False)
-    # Names the process that made the callback, also in the ranks that it spawns.
-    origin: str = field(default_factory=lambda: _tokens[os.getpid()])
+    trial: Mapping[str, object] | None = field(default=None, repr=False)  # Its parameters, in a study of Optuna's.
+    origin: str = field(default_factory=this_origin)
+    callback: str = field(default_factory=lambda: secrets.token_hex(8))  # Its copies have the same.
 
     def __post_init__(self) -> None:
         if self.every_n_train_steps and self.interval_seconds:
@@ -62,10 +62,6 @@ class Settings:
         return printable(f"job {self.job_id.value}" + (f", name {self.name}" if self.name else ""))
 
 
-def own_origins() -> list[str]:
-    return [token for process, token in _tokens.items() if process == os.getpid()]
-
-
 def store_url(given: str | os.PathLike[str]) -> str:
     url = normalize(given, "dirpath")
     require_driver(url)
@@ -76,8 +72,9 @@ def store_url(given: str | os.PathLike[str]) -> str:
 
 def resolve_job_id(given: object, dirpath: str) -> job_ids.JobId:
     if (value := key(given, "job_id")) is not None:
-        return job_ids.JobId(value, "the job_id argument")
-    if found := job_ids.detect(fallback=None if scheme_of(dirpath) else "default"):
+        return job_ids.JobId(value, "the job_id argument", job_ids.Source.USER)
+    found = job_ids.detect()
+    if found.named_by is not job_ids.Source.COMMAND or not scheme_of(dirpath):
         return found
     raise ConfigurationError(
         f"No job ID was found, and {printable(dirpath)} may be shared with other jobs. Pass job_id=, or set "

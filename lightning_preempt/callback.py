@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Sequence
+from dataclasses import replace
 from datetime import timedelta
 from typing import TYPE_CHECKING, Any, Literal, TypeVar, cast
 
@@ -14,10 +15,13 @@ from lightning_preempt._lightning import rehearsal
 from lightning_preempt._lightning.evaluation import accept_for_evaluation
 from lightning_preempt._lightning.fit_loop import FitLoop
 from lightning_preempt._lightning.isolation import isolate
+from lightning_preempt._lightning.launchers import is_child_of_script
 from lightning_preempt._lightning.tracker_runs import join_runs
 from lightning_preempt._lightning.trackers import patch_before_loggers
 from lightning_preempt._lightning.workarounds import is_trial_run
 from lightning_preempt._patches import Patches
+from lightning_preempt._platforms.trials import optuna_parameters
+from lightning_preempt._visits import this_origin
 from lightning_preempt.checkpoint_io import for_callback
 
 if TYPE_CHECKING:
@@ -39,8 +43,8 @@ class PreemptCheckpoint(Callback):
     Args:
         dirpath: A folder, a mount, or a URL such as `az://container/runs`, `gs://bucket/runs` or `s3://bucket/runs`.
         job_id: The key that stays the same across retries. By default `LIGHTNING_PREEMPT_JOB_ID`, else the
-            platform's ID, else `default` for a folder and an error for a URL.
-        name: Separates trainings of one job that run side by side, or not always in the same order.
+            platform's ID. Without any, the script and its arguments name a job in a folder, and a URL is an error.
+        name: Gives a training its own folder within the job.
         auto_resume: `False` starts a fresh line of checkpoints, and does so again on every retry.
         every_n_train_steps: Save after this many optimizer steps.
         train_time_interval: Save after this much time, such as `"10m"`. With neither, the cadence is automatic.
@@ -120,7 +124,7 @@ class PreemptCheckpoint(Callback):
     @property
     def job_url(self) -> str:
         """The job's folder, as `list_checkpoints` and `load_checkpoint` take it."""
-        return self._settings.job_url
+        return (self._fit.session.settings if self._fit else self._settings).job_url
 
     def request_save(self) -> None:
         """Saves before the next step, or with several ranks at most two steps later. Returns at once.
@@ -133,7 +137,7 @@ class PreemptCheckpoint(Callback):
     def _before_loggers(self, trainer: Trainer) -> None:
         """Lightning is about to start the loggers. Those of W&B and MLflow go on with the earlier attempt's run."""
         if trainer.state.fn == "fit" and trainer.is_global_zero and not is_trial_run(trainer) and not current_plan():
-            join_runs(trainer, self._settings)
+            join_runs(trainer, self._settings_for(trainer))
 
     def setup(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
         """Opens the job, and checks that its store works. From here on, `FitLoop` drives the resume and the saves."""
@@ -141,7 +145,7 @@ class PreemptCheckpoint(Callback):
         trainer = cast(Trainer, trainer)
         io = for_callback(weights_only=self._settings.weights_only)
         if stage != "fit":
-            accept_for_evaluation(trainer, self._settings, io, self._evaluation)
+            accept_for_evaluation(trainer, self._settings_for(trainer), io, self._evaluation)
             return
         if is_trial_run(trainer):
             return
@@ -149,11 +153,10 @@ class PreemptCheckpoint(Callback):
             raise ConfigurationError("The Trainer has two PreemptCheckpoint callbacks. Remove one.")
         plan = current_plan()
         if not plan or plan.is_protected:
-            self._fit = FitLoop(trainer, self, self._settings, io)
+            self._fit = FitLoop(trainer, self, self._settings_for(trainer), io)
             self._fit.open()
-            self._settings = self._fit.session.settings
         if plan:
-            rehearsal.attend(trainer, self._settings, plan, self._fit)
+            rehearsal.attend(trainer, self._fit.session.settings if self._fit else self._settings, plan, self._fit)
 
     def on_train_batch_start(self, trainer: "pl.Trainer", *args: object, **kwargs: object) -> None:
         """Only now is it known whether this batch ends the epoch."""
@@ -179,13 +182,20 @@ class PreemptCheckpoint(Callback):
         self._close(exception)
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), "_fit": None, "_evaluation": Patches()}
+        settings = replace(self._settings, trial=optuna_parameters())  # A spawned rank cannot see its caller's.
+        return {**vars(self), "_settings": settings, "_fit": None, "_evaluation": Patches()}
+
+    def _settings_for(self, trainer: Trainer) -> check.Settings:
+        if is_child_of_script(trainer):
+            return replace(self._settings, trial=optuna_parameters() or self._settings.trial)
+        return replace(self._settings, trial=optuna_parameters(), origin=this_origin())
 
     def _close(self, exception: BaseException | None) -> None:
         fit = self._fit
         self._fit = None
         self._evaluation.close()
         if fit:
+            self._settings = replace(self._settings, job_id=fit.session.settings.job_id)
             fit.close(exception)
 
 

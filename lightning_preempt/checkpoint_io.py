@@ -155,7 +155,7 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
         """The path is a job of its own that keeps one checkpoint."""
         history = job.history()
         _refuse_real_job(job, bool(history.recorded_attempts))
-        history = job.prune(history, history.abandoned(history.next_attempt()))
+        history = job.prune(history, history.abandoned(history.next_attempt(), fit=1))
         name = names.CheckpointName(history.next_attempt(), history.next_sequence(), fit=1, step=step)
         with self.upload(shards, job.folder(name), {"step": step}, save):
             replaced = sorted(filter(name.replaces, history.files))

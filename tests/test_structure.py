@@ -22,10 +22,11 @@ LAYERS = [
     {"_io"},
     {"_ranks", "_values"},
     {"_settings"},
+    {"_visits"},
     {"_checks"},
     {"_platforms", "_store"},
     {"_durations"},
-    {"_bases", "_collector", "_errors", "_log", "_patches"},
+    {"_bases", "_collector", "_errors", "_log", "_patches", "_processes", "_secrets"},
 ]
 # What importing all modules of a layer must not bring in, in the order in which one process can try them.
 WITHOUT = {

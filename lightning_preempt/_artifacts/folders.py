@@ -4,14 +4,20 @@ import itertools
 import os
 import shutil
 from collections.abc import Collection, Iterator
+from contextlib import suppress
 
+from lightning_preempt._artifacts.reading import Signature, signature_of
 from lightning_preempt._artifacts.source import ASIDE_SUFFIX, ArtifactSource, set_aside
 from lightning_preempt._log import counted, log, printable
+from lightning_preempt._platforms import command
 from lightning_preempt._store import names
 from lightning_preempt._store.chunks import PARTIAL_SUFFIX
+from lightning_preempt._store.manifest import SyncedFile
 
 MAX_FOLDER_BYTES = 10 << 30
 MAX_FOLDER_FILES = 10_000
+_CODE = (".py", ".ipynb", ".sh")
+_NEVER_SYNCED = (".git", "__pycache__")
 
 
 class UserFolder(ArtifactSource):
@@ -25,9 +31,10 @@ class UserFolder(ArtifactSource):
         self._not_below = {os.path.realpath(each) for each in not_below}
         self._others = others
         self._has_warned = False
+        self._given: dict[str, Signature] = {}
 
     def files(self) -> list[str]:
-        found = sorted(self._walk(self.folder))
+        found = sorted(each for each in self._walk(self.folder) if not self._stays_on_machine(each[1]))
         room = MAX_FOLDER_BYTES
         kept = [path for size, path in found[:MAX_FOLDER_FILES] if (room := room - size) >= 0]
         if len(kept) < len(found) and not self._has_warned:
@@ -38,8 +45,23 @@ class UserFolder(ArtifactSource):
             )
         return kept
 
+    def note_start(self, written: Collection[str]) -> None:
+        for _, path in self._walk(self.folder):
+            with suppress(FileNotFoundError):
+                if path not in written:
+                    self._given[path] = signature_of(os.stat(path))
+
+    def is_given(self, path: str) -> bool:
+        with suppress(KeyError, FileNotFoundError):
+            return self._given[path] == signature_of(os.stat(path))
+        return False
+
     def leaves_alone(self, path: str) -> bool:
         return self._belongs_elsewhere(path) or self._is_in_store(os.path.dirname(path))
+
+    def is_users(self, path: str, file: SyncedFile) -> bool:
+        """Code and the command's config count even if they changed during training, since the user did that."""
+        return file.is_given or path.endswith(_CODE) or os.path.realpath(path) in command.named_files()
 
     def install(self, fetched: str, path: str) -> None:
         """The local file may hold something that was never stored."""
@@ -54,6 +76,14 @@ class UserFolder(ArtifactSource):
             set_aside(path, aside, os.rename)
             os.replace(fetched, path)
 
+    def _stays_on_machine(self, path: str) -> bool:
+        """A hidden or private file that training has not written, such as `.env`."""
+        if path not in self._given:
+            return False
+        is_hidden = any(part.startswith(".") for part in os.path.relpath(path, self.folder).split(os.sep))
+        is_private = not self._given[path][-1] & 0o044
+        return (is_hidden or is_private) and self.is_given(path)
+
     def _belongs_elsewhere(self, path: str) -> bool:
         is_ours = ASIDE_SUFFIX in os.path.basename(path) or path.endswith(PARTIAL_SUFFIX)
         return is_ours or any(source.owns(path) for source in self._others)
@@ -63,7 +93,7 @@ class UserFolder(ArtifactSource):
         while folder != self.folder and folder.startswith(self.folder):
             parent, name = os.path.split(folder)
             is_of_job = name in names.JOB_FOLDERS and os.path.isdir(os.path.join(parent, names.ATTEMPTS))
-            if is_of_job or os.path.realpath(folder) in self._not_below:
+            if is_of_job or name in _NEVER_SYNCED or os.path.realpath(folder) in self._not_below:
                 return True
             folder = parent
         return False

@@ -72,6 +72,9 @@ class ArtifactRestorer:
             }
             paths = [os.path.join(source.folder, name) for name in self._restored[key]]
             source.restored(paths)
+            source.note_start(
+                {os.path.join(source.folder, n) for n, file in self._restored[key].items() if not file.is_given}
+            )
             source.hide_lost(self._files_of_earlier_attempts, restored=paths)
 
     def _files_of_earlier_attempts(self) -> set[str]:
@@ -86,6 +89,8 @@ class ArtifactRestorer:
             return False
         if source.leaves_alone(path):
             return False
+        if os.path.lexists(path) and source.is_users(path, file):
+            return is_same(file, path)
         try:
             if not is_same(file, path):
                 self._chunks.fetch(file, path, source.install)

@@ -5,6 +5,7 @@ from collections.abc import Callable, Collection, Iterable
 
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._log import log, printable
+from lightning_preempt._store.manifest import SyncedFile
 
 ASIDE_SUFFIX = ".before-resume"
 
@@ -30,6 +31,17 @@ class ArtifactSource:
         return False
 
     def leaves_alone(self, path: str) -> bool:
+        return False
+
+    def is_users(self, path: str, file: SyncedFile) -> bool:
+        """Then the stored copy never replaces a local file."""
+        return False
+
+    def note_start(self, written: Collection[str]) -> None:
+        """Called on rank 0 before training, with the files that earlier attempts have `written`."""
+
+    def is_given(self, path: str) -> bool:
+        """Whether that file was there before the training, which has not written it."""
         return False
 
     def install(self, fetched: str, path: str) -> None:

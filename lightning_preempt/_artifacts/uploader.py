@@ -58,7 +58,12 @@ class ArtifactUploader:
                 else:
                     self._store_as_found(attempt, paths := list(source.files()), deadline)
                 stored = (path for path in paths if path in self._versions)
-                synced[key] = {os.path.relpath(path, source.folder): self._versions[path].file for path in stored}
+                synced[key] = {
+                    os.path.relpath(path, source.folder): self._versions[path].file._replace(
+                        is_given=source.is_given(path)
+                    )
+                    for path in stored
+                }
             return synced
 
         return upload
@@ -86,7 +91,9 @@ class ArtifactUploader:
         return None
 
     def _put(self, attempt: Attempt, file: OpenFile) -> SyncedFile:
-        return self._chunks.put(attempt, file.read, file.size)._replace(mode=file.mode)
+        return self._chunks.put(attempt, file.read, file.size, is_private=not file.mode & 0o044)._replace(
+            mode=file.mode
+        )
 
     def _store_from_boundary(self, attempt: Attempt, source: ArtifactSource, path: str, file: OpenFile | None) -> None:
         """For Lightning's own files. One that is rewritten each time it is read stays at the version stored before."""

@@ -15,6 +15,7 @@ from lightning_preempt._io.keys import OPTIONAL_KEYS, StateTree, without_our_key
 from lightning_preempt._io.reader import LoadOptions
 from lightning_preempt._io.rebuild import items_of
 from lightning_preempt._log import listed, printable
+from lightning_preempt._secrets import PLACEHOLDER
 from lightning_preempt._state.module import plain_name
 from lightning_preempt._state.optimizers import has_zero_partitions
 from lightning_preempt._store.store import Store
@@ -68,11 +69,13 @@ def _only_weights(tree: Json, prefix: str) -> Json:
 def _make_ordinary(state: StateTree) -> list[str]:
     texts = _texts([state.get(key) for key in OPTIONAL_KEYS])
     omissions = []
-    if stand_ins := sorted(set(filter(is_placeholder, texts))):
+    if stand_ins := sorted(set(filter(is_placeholder, texts)) - {PLACEHOLDER}):
         omissions.append(
             f"The hyperparameters hold {', '.join(stand_ins)}. Pass those objects to load_from_checkpoint, or export "
             "with --no-weights-only where their classes can be imported."
         )
+    if PLACEHOLDER in _texts([state.get(key) for key in OPTIONAL_KEYS]):
+        omissions.append("A secret among the hyperparameters was never stored. Pass it to load_from_checkpoint.")
     if has_zero_partitions(state):
         del state["optimizer_states"]
         omissions.append("The optimizer's state is left out, because it is split over the ranks, as by ZeRO.")

@@ -4,6 +4,7 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 from typing import NamedTuple
 
 from lightning_preempt._errors import (
@@ -17,7 +18,7 @@ from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.history import History
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import Summary, has_diverged
-from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.names import Attempt, CheckpointName
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
 
@@ -90,9 +91,29 @@ class Inventory:
         }
 
     @property
+    def latest_training(self) -> int | None:
+        return next(iter(self.history.trainings()), None)
+
+    @cached_property
     def is_finished(self) -> bool:
-        newest = self.candidates()[:1]
-        return bool(newest and newest[0].state == "finished" and newest[0].name.attempt == max(self.history.attempts))
+        """Each of its trainings is, or its script has gone on to another, as after a trial that was pruned."""
+        trainings = self.history.trainings()
+        unfinished = [attempts[-1] for fit, attempts in trainings.items() if not self._has_finished(fit, attempts[-1])]
+        newest = max(self.history.attempts, default=None)
+        if not trainings or newest in unfinished or newest not in self.history.fits:
+            return False
+        latest = [attempts[-1] for attempts in trainings.values()] if unfinished else []
+        places = [
+            start["identity"]["place"] if "identity" in start else None
+            for start, _ in self.job.records(latest).values()
+        ]
+        left = {place["after"] for place in places if place}
+        # Formats 1 and 2 ran their trainings one after another.
+        return all(self.history.fits[each] in left or not places[latest.index(each)] for each in unfinished)
+
+    def _has_finished(self, fit: int, latest: Attempt) -> bool:
+        newest = self.candidates(fit)[:1]
+        return bool(newest and newest[0].state == "finished" and newest[0].name.attempt == latest)
 
 
 def find_jobs(store: Store) -> dict[str, ListedJob]:

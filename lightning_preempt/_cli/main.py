@@ -15,6 +15,7 @@ from lightning_preempt._cli.inventory import (
     only_job,
     take_inventory,
 )
+from lightning_preempt._cli.rewind import Rewind
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, PreemptError
 from lightning_preempt._log import counted, printable
 from lightning_preempt._manager.progress import lack_of_progress
@@ -96,7 +97,11 @@ def status(store: Store, as_json: bool) -> None:
     inventory = take_inventory(job, history)
     attempts = history.recorded_attempts
     report = timeline.status(inventory, job.records(attempts), job.checks(attempts))
-    report["no_progress"] = None if inventory.is_finished else lack_of_progress(job, history, inventory.passed_over())
+    report["no_progress"] = (
+        None
+        if inventory.is_finished
+        else lack_of_progress(job, history, inventory.latest_training, inventory.passed_over())
+    )
     (display.as_json if as_json else display.status)(report)
 
 
@@ -237,6 +242,24 @@ def prune(
     if spared := sum(each.is_milestone and each.folder.url not in gone for job in inventories for each in job.entries):
         what += "" if milestones else f", sparing {counted(spared, 'milestone')} without --milestones"
     click.echo(f"Deleted {what}." if yes else f"Would delete {what}. Pass --yes to do it.")
+
+
+@_on_store
+@click.option("--to-step", "step", type=click.IntRange(0), required=True, help="0 starts the job over.")
+@click.option("--yes", is_flag=True, help="Rewind. Without this, only show where the job would go on from.")
+def rewind(store: Store, step: int, yes: bool, as_json: bool) -> None:
+    """Make a job's next launch go on from its newest checkpoint at or before a step. It deletes nothing."""
+    plan = Rewind(store, step)
+    if yes:
+        plan.carry_out()
+    if as_json:
+        display.as_json({"rewound": yes, "url": store.url, "resumes_from": plan.target and plan.target.as_json()})
+        return
+    where = f"go on from step {plan.target.name.step}, {plan.target.folder}" if plan.target else "start over"
+    if yes:
+        click.echo(f"The next launch of {store} will {where}\nIts other checkpoints stay until you prune them.")
+    else:
+        click.echo(f"The next launch of {store} would {where}\nPass --yes to do it.")
 
 
 @main.command(context_settings={"allow_interspersed_args": False})

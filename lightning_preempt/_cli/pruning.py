@@ -10,6 +10,7 @@ from dataclasses import dataclass
 from lightning_preempt._cli.inventory import Entry, Inventory, ListedCheckpoint, ListedJob, find_damage, find_jobs
 from lightning_preempt._durations import parse_duration
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, IncompatibleCheckpointError
+from lightning_preempt._manager import liveness, retention
 from lightning_preempt._store import checkpoint, urls
 from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.job import Job
@@ -33,10 +34,12 @@ class Plan:
             for name in self.checkpoints:
                 checkpoint.delete(job.folder(name), self.inventory.history.files[name])
             FingerprintStore(job.store).delete(self.checkpoints.__contains__)
-            # The newest attempt may be alive, with files uploaded for a manifest that is yet to come.
-            ended = sorted(self.inventory.history.attempts)[: None if self.inventory.is_finished else -1]
-            if ended:  # Listed anew, since a live attempt may have replaced all checkpoints while we verified one.
-                job.collect_garbage(job.history(), ended[-1])
+            # A training's newest attempt may be alive, with files uploaded for a manifest that is yet to come.
+            history = self.inventory.history
+            newest = {*(attempts[-1] for attempts in history.trainings().values()), max(history.attempts)}
+            ended = history.attempts - (set() if self.inventory.is_finished else newest)
+            # Listed anew, since a live attempt may have replaced all checkpoints while we verified one.
+            job.collect_garbage(job.history(), ended.__contains__)
 
 
 def parse_age(text: str) -> float:
@@ -73,6 +76,7 @@ def delete_finished(inventories: Iterable[Inventory], older_than: float | None, 
     def is_over(inventory: Inventory) -> bool:
         return (
             inventory.is_finished
+            and not liveness.may_be_alive(inventory.job, max(inventory.history.attempts))
             and not _has_newer_format(inventory)
             and _is_old(inventory.candidates()[0], older_than)
             and (milestones or not any(entry.is_milestone for entry in inventory.entries))
@@ -94,7 +98,11 @@ def thin_out(inventory: Inventory, keep: int | None, older_than: float | None, *
         valid = [_newest_valid(inventory, fit, line) for fit in fits]
         # Where nothing is whole, someone may yet mend what is there.
         chosen = set() if None in valid else chosen.difference(valid)
-    leftovers = {name for name in inventory.history.files.keys() - committed if committed and name < committed[0]}
+        # The last whose buffers are finite too.
+        for fit in fits:
+            chosen -= retention.healthiest(inventory.job, inventory.history, inventory.history.candidates(fit, line))
+    newest = {name.fit: name for name in reversed(committed)}
+    leftovers = {name for name in inventory.history.files.keys() - committed if name < newest.get(name.fit, name)}
     return Plan(inventory, sorted(chosen | leftovers))
 
 

@@ -11,7 +11,7 @@ Row = dict[str, Any]  # As `--json` prints it.
 
 
 def status(inventory: Inventory, records: Records, checks: Mapping[Attempt, AttemptCheck]) -> Row:
-    resume = next(iter(inventory.candidates()), None)
+    resume = next(iter(inventory.candidates(inventory.latest_training)), None)
     rows = [
         _row(attempt, start, end or _estimate_end(attempt, start, inventory, records), checks.get(attempt, {}))
         for attempt, (start, end) in records.items()

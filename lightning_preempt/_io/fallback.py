@@ -12,6 +12,7 @@ from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import has_diverged
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import Store
+from lightning_preempt._visits import training_meant_by
 
 _MAX_LISTINGS = 5
 
@@ -100,10 +101,21 @@ def is_ours(store: Store) -> bool:
     return bool((store / names.CHECKPOINTS).list()) or _is_checkpoint(store)
 
 
-def load(store: Store, options: LoadOptions) -> Checkpoint:
-    """Loads the checkpoint in `store`, or the newest valid one of the job in `store`."""
+def load(store: Store, options: LoadOptions, fit: int | None = None) -> Checkpoint:
+    """Loads the checkpoint in `store`, or the newest valid one of one training of the job in `store`.
+
+    That is training `fit`, or else the one that this script has run last, or else the one that was saved last.
+    """
     ranks = options.ranks
-    result = load_newest_valid(Job(store), options)
+    job = Job(store)
+    history, fit = ranks.on_first(lambda: (job.history(), fit or training_meant_by(store.url)))
+    fit = fit if fit in history.trainings() else next((name.fit for name in history.candidates()), None)
+    result = load_newest_valid(job, options, fit, history=history)
+    if result.checkpoint and result.name and result.diverged:
+        raise DamagedCheckpointError(
+            f"The weights of {store} are NaN or infinite at step {result.diverged[0].step}, its newest checkpoint. The "
+            f"last finite one is of step {result.name.step}. To use that, give its URL: {result.checkpoint.folder}"
+        )
     if result.checkpoint:
         return result.checkpoint
     if result.damaged:

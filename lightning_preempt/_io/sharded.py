@@ -41,8 +41,8 @@ class ShardedIO:
         """Checksums and uploads on entry, and commits on exit. In between, rank 0 has the manifest."""
         return self._writer.write(shards, folder, summary, save)
 
-    def load(self, store: Store, target: LoadTarget) -> Checkpoint:
-        return fallback.load(store, LoadOptions(self._weights_only, self._ranks, target))
+    def load(self, store: Store, target: LoadTarget, fit: int | None = None) -> Checkpoint:
+        return fallback.load(store, LoadOptions(self._weights_only, self._ranks, target), fit)
 
     def load_newest(
         self, job: Job, history: History, target: LoadTarget, fit: int, max_rollback_steps: int | None

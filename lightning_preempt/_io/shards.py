@@ -39,6 +39,7 @@ class RankShards:
     common: Collection[str]
     parts: dict[str, Part]
     weights: Collection[str]  # Checked for NaN and infinity.
+    buffers: Collection[str]  # Likewise.
     needs_code: dict[str, str]
     needs_class: dict[str, str]
     deferred: DeferredCopy | None = None
@@ -113,6 +114,7 @@ class ShardCopier:
             common,
             state.parts,
             weights,
+            {name for name in tensors if name.startswith("state_dict/")} - weights.keys() if weights else (),
             state.needs_code,
             state.needs_class,
             DeferredCopy(later, others, replicated) if later or others else None,

@@ -55,16 +55,15 @@ class StagedShard:
             yield piece, start
             start += piece.size
 
-    def is_finite(self, tensors: Collection[str], *, or_infinite: bool = False) -> bool:
-        """Whether the named tensors are. Read as integers, NaN and infinity are the largest values of either sign."""
+    def not_finite(self, tensors: Collection[str], *, only_nan: bool = False) -> Iterator[str]:
+        """Those among the named tensors. Read as integers, NaN and infinity are the largest values of either sign."""
         for (piece, start), dtype in zip(self.positions(), self.dtypes, strict=True):
             if piece.tensor in tensors and (infinity := _INFINITY_BITS.get(dtype)):
                 data = self.data[start : start + piece.size]
                 sign = 1 << (8 * piece.itemsize - 1)
                 positive, negative = (int(np.frombuffer(data, f"{kind}{piece.itemsize}").max()) for kind in "iu")
-                if positive >= infinity + or_infinite or negative >= sign + infinity + or_infinite:
-                    return False
-        return True
+                if positive >= infinity + only_nan or negative >= sign + infinity + only_nan:
+                    yield piece.tensor
 
     def header(self) -> bytes:
         """What makes `data` a safetensors file. A dtype that safetensors lacks is described as its bytes."""

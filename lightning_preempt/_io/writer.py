@@ -46,6 +46,7 @@ class _UploadReport:
     replicas: int = 0  # The digest of what the ranks took to be equal on all.
     finite: bool = True
     has_nan: bool = False
+    bad_buffers: set[str] = field(default_factory=set)
 
 
 class Writer:
@@ -130,10 +131,11 @@ class Writer:
                 with gc_paused():
                     chunks = [header := shard.header(), shard.data]
                     report.pieces.extend(shards.pieces(file, len(header)))
-                if not shard.is_finite(shards.weights):
+                if any(shard.not_finite(shards.weights)):
                     report.finite = False
-                    if not shard.is_finite(shards.weights, or_infinite=True):
+                    if any(shard.not_finite(shards.weights, only_nan=True)):
                         report.has_nan = True
+                report.bad_buffers.update(shard.not_finite(shards.buffers))
             else:
                 chunks = [json.dumps(shards.tree, separators=(",", ":"), allow_nan=False).encode()]
             content = report.files[file] = File(sum(map(len, chunks)), checksum(*chunks))
@@ -187,6 +189,9 @@ def _manifest(shared: TensorTable, reports: list[_UploadReport], summary: Summar
         raise StateChangedError("the ranks' weights or optimizer states were no longer equal")
     if not manifest.is_finite and not any(report.has_nan for report in reports):
         manifest.summary["infinite"] = True
+    bad_buffers = {name for report in reports for name in report.bad_buffers}
+    if bad_buffers:
+        manifest.summary["bad_buffers"] = len(bad_buffers)
     for name, tensor in shared.items():
         if not tensor.is_filled:
             raise PreemptError(f"The ranks' parts of {name} do not add up to the whole tensor, so it was not saved.")

@@ -2,18 +2,22 @@
 
 import csv
 import os
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
 from lightning_preempt._artifacts.source import ASIDE_SUFFIX, ArtifactSource, set_aside
 from lightning_preempt._bases import Trainer
+from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.workarounds import around_writes, callbacks_of_kind
+from lightning_preempt._log import listed, printable
 from lightning_preempt._patches import Patches
-from lightning_preempt._store.urls import scheme_of
+from lightning_preempt._settings import Settings
+from lightning_preempt._state import hyperparameters
+from lightning_preempt._store.urls import is_in_bucket, scheme_of
 
 if TYPE_CHECKING:
     from lightning.pytorch.callbacks import ModelCheckpoint
@@ -135,6 +139,32 @@ def follow_best_model(trainer: Trainer, path: str, checkpoint: StateTree) -> Non
     for callback in _local_model_checkpoints(trainer):
         if Path(path).is_relative_to(str(callback.dirpath)):
             move_top_k(checkpoint, callback)
+
+
+def hyperparameters_of(trainer: Trainer) -> StateTree:
+    """Under their keys in a checkpoint."""
+    found = trainer.lightning_module.hparams, getattr(trainer.datamodule, "hparams", {})
+    return dict(zip(hyperparameters.KEYS, found, strict=True))
+
+
+def refuse_syncing_secrets(trainer: Trainer, settings: Settings, sources: Mapping[str, ArtifactSource]) -> None:
+    """Lightning writes the hyperparameters into its `.ckpt` files, its event files and `hparams.yaml`."""
+    secrets = hyperparameters.secrets_in(hyperparameters_of(trainer))
+    if not (secrets and is_in_bucket(settings.dirpath)):
+        return
+    folders = [getattr(each, "log_dir", None) for each in trainer.loggers]
+    folders += [each.dirpath for each in _local_model_checkpoints(trainer)]
+    synced = settings.sync_dirs.values()
+    is_in_synced = any(
+        Path(folder).absolute().is_relative_to(top) for folder in filter(None, folders) for top in synced
+    )
+    if is_in_synced or any(not isinstance(source, CsvHistory) for source in sources.values()):
+        names = [hyperparameters.spelled(path) for path in secrets]
+        raise ConfigurationError(
+            f"The hyperparameters hold a secret ({listed(names, separator=', ')}). Lightning writes it into its own "
+            f"files, and those would be copied to {printable(settings.dirpath)}. Leave it out with "
+            "save_hyperparameters(ignore=...), or pass sync_artifacts=False and keep its folders out of sync_dirs."
+        )
 
 
 def _local_model_checkpoints(trainer: Trainer) -> list["ModelCheckpoint"]:

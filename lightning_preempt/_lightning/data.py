@@ -5,7 +5,6 @@ from contextlib import AbstractContextManager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, TypedDict
 
-from torch.utils._pytree import tree_leaves
 from torch.utils.data import DataLoader
 
 from lightning_preempt._bases import Trainer
@@ -13,10 +12,10 @@ from lightning_preempt._io.keys import StateTree
 from lightning_preempt._lightning.combined_loader import EpochPosition, TrackedLoaders, named_loaders
 from lightning_preempt._lightning.progress import LoopProgress
 from lightning_preempt._lightning.script import Script
-from lightning_preempt._lightning.workarounds import counters_of
+from lightning_preempt._lightning.workarounds import counters_of, given_loaders
 from lightning_preempt._patches import Patches
 from lightning_preempt._session.training import BoundaryKind
-from lightning_preempt._state import format_1
+from lightning_preempt._state import format_1, splits
 from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.description import Description, describe_data
@@ -42,6 +41,7 @@ class LoaderInputs(TypedDict, total=False):
     datamodule: StateTree | None  # Only in format 1.
     last_made: float  # The epoch that Lightning counts reloads from.
     made: Description  # Of the data that the call gave.
+    rows: dict[str, list[int]]  # Digests of a few of its samples.
 
 
 class SavedData(TypedDict):
@@ -67,6 +67,8 @@ class _LoaderSetup:
         self._script = script
         self.made: Description = {}  # In this attempt.
         self.lost: list[str] = []  # The attributes that a resume had to make them without.
+        self.split_otherwise: list[str] = []  # Than for the checkpoint.
+        self._rows: dict[str, list[int]] = {}
         self._repeated: object = None
 
     def set_up(self, set_up: Callable[[], None]) -> bool:
@@ -96,7 +98,7 @@ class _LoaderSetup:
                 return False
         with self._repeatable(inputs):
             self._make(set_up)
-        self.inputs = {**inputs, "last_made": getattr(loop, last_made), "made": self.made}
+        self.inputs = {**inputs, "last_made": getattr(loop, last_made), "made": self.made, "rows": self._rows}
         return True
 
     def describe(self) -> None:
@@ -105,6 +107,13 @@ class _LoaderSetup:
         self.made = describe_data(
             loaders, self._script.scope, by_content=self._trainer.current_epoch == 0 or not self._is_reloaded
         )
+        datasets = (
+            {} if self._is_reloaded else {f"{n}.dataset": getattr(each, "dataset", None) for n, each in loaders.items()}
+        )
+        self._rows = splits.sample_rows(datasets, self._script.scope)
+        if self.awaiting_resume and self.inputs:
+            self.split_otherwise = splits.split_otherwise(self.inputs.get("rows", {}), datasets, self._script.scope)
+            self.inputs = {**self.inputs, "made": self.made, "rows": self._rows}  # An edit is told once.
 
     @property
     def _is_reloaded(self) -> bool:
@@ -174,11 +183,15 @@ class DataState:
 
     def describe_source(self) -> Description:
         """Of the loaders that were passed to `fit`, if any were. They are known before the checkpoint is chosen."""
-        source = self._fit_loop._data_source
-        loaders = [] if source.is_module() else tree_leaves(getattr(source.instance, "iterables", source.instance))
-        return describe_data(
-            {f"loader{at}": each for at, each in enumerate(loaders[:8])}, self._script.scope, by_content=True
-        )
+        loaders = {name: each for name, each in given_loaders(self._trainer).items() if name.startswith("train")}
+        return describe_data(loaders, self._script.scope, by_content=True)
+
+    def roots(self) -> dict[str, object]:
+        trainer = self._trainer
+        return {**given_loaders(trainer), "datamodule": trainer.datamodule, "module": trainer.lightning_module}
+
+    def split_otherwise(self) -> list[str]:
+        return self._train.split_otherwise
 
     def description_in(self, saved: SavedData) -> Description:
         return (saved["train_recipe"] or {}).get("made", {})
@@ -243,7 +256,11 @@ class DataState:
         return self._progress.move_to(self._training().reshard(saved["position"]) if saved["position"] else None)
 
     def lost(self) -> list[str]:
-        return [name for position in self._training().positions for name in position.lost] + self._train.lost
+        return (
+            [name for position in self._training().positions for name in position.lost]
+            + self._train.lost
+            + self._val.lost
+        )
 
     def _set_awaiting(self, is_awaiting: bool) -> None:
         self._train.awaiting_resume = is_awaiting

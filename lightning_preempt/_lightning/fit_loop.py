@@ -51,8 +51,7 @@ class FitLoop:
         session = self.session
         launchers.replace_signal_handlers(self._trainer, self.patches, session.monitor)
         session.open()
-        self._fit.settings = session.settings
-        launchers.allow_saved_config(self._trainer, self._ranks, lambda: bool(session.manager.job.recorded_attempts()))
+        launchers.allow_saved_config(self._trainer, self._ranks, session.has_earlier_attempt)
 
     def close(self, error: BaseException | None) -> None:
         with self.patches:
@@ -67,7 +66,8 @@ class FitLoop:
         checkpoint = None
         if not self._is_finders_restore:
             self._fit.model.check_model()
-            self._fit.optimizers.describe()
+            if self._trainer.strategy.restore_checkpoint_after_setup:  # Otherwise they are an earlier fit's.
+                self._fit.optimizers.note_setup()
             checkpoint = self.session.auto_resume(checkpoint_path)
         if checkpoint is None:
             load(checkpoint_path, **options)
@@ -92,6 +92,7 @@ class FitLoop:
             self._fit.optimizers.hand_to_lightning(self._loaded)
         restore()
         self._loaded = None
+        self._fit.note_setup()
         self.session.after_set_up()
         if self._fit.progress.is_resuming:
             self._trainer.fit_loop.epoch_loop.val_loop._restarting = True  # Skips the sanity check.
@@ -103,12 +104,20 @@ class FitLoop:
             return
         self._fit.progress.rewind()
         run()
+        if not self._has_begun and self._fit.progress.boundary is BoundaryKind.END and self.session.has_to_end:
+            self._trainer.fit_loop.on_run_start()
+            self._begin()
+            self._trainer.fit_loop.on_run_end()
         if not self._has_begun:
             self._begin(trains_on=False)
         self._boundary(BoundaryKind.END)
 
     def _start_training(self, start_training: Callable[[], None]) -> None:
-        with self.session.repeatable("training"), self._fit.optimizers.watching_start():
+        with (
+            self.session.repeatable("training"),
+            self._fit.optimizers.watching_start(),
+            self._fit.modes.watching_start(),
+        ):
             start_training()
         self._fit.trainer_settings.note_start()
 
@@ -138,6 +147,12 @@ class FitLoop:
             self._fit.progress.boundary = BoundaryKind.BATCH
             self.session.note_cut_short()
 
+    def _end_training(self, end_training: Callable[[], None]) -> None:
+        """What the script's `on_train_end` writes goes with the machine, so a retry must be able to run it again."""
+        if self._has_begun and self._fit.has_end_hook():
+            self._boundary(BoundaryKind.LAST)
+        end_training()
+
     def _begin(self, *, trains_on: bool = True) -> None:
         self._has_begun = True
         self._fit.progress.arrive()
@@ -149,7 +164,7 @@ class FitLoop:
         strategy = self._fit.model
         is_accumulating = strategy.is_accumulating()
         can_save = strategy.saves_within_accumulation or not is_accumulating
-        self._fit.progress.boundary = kind
+        self._fit.progress.boundary = BoundaryKind.END if kind is BoundaryKind.LAST else kind
         self.session.boundary(Boundary(kind, self._trainer.fit_loop.total_batch_idx, is_accumulating, can_save))
 
     def _step_in(self) -> None:
@@ -163,6 +178,7 @@ class FitLoop:
             (fit_loop, "on_advance_start", self._start_epoch),
             (fit_loop.epoch_loop, "advance", self._start_batch),
             (fit_loop.epoch_loop, "on_advance_end", self._end_batch),
+            (fit_loop, "on_run_end", self._end_training),
         ]
         for owner, name, wrapper in wrappers:
             self.patches.wrap(owner, name, partial(self._unless_finder_runs, wrapper))

@@ -49,7 +49,6 @@ class TrainerLauncher(Launcher):
     def __init__(self, trainer: Trainer) -> None:
         self._trainer = trainer
         self.is_first_on_machine = trainer.local_rank == 0
-        self.starts_new_ranks = is_child_of_script(trainer)
 
     def before_exit(self) -> None:
         """The subprocess launcher sends SIGKILL to every rank once one of them has exited with an error."""

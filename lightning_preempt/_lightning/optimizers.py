@@ -2,6 +2,7 @@
 
 import copy
 import dataclasses
+import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, TypedDict
@@ -13,17 +14,22 @@ from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._io.keys import StateTree
+from lightning_preempt._lightning.optimizer_edits import EditedOptimizers
 from lightning_preempt._lightning.private_api import import_from
+from lightning_preempt._lightning.schedules import configs_by_name, schedulers_by_name
 from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.strategies import StrategyAdapter
-from lightning_preempt._lightning.workarounds import counters_of
-from lightning_preempt._log import listed, log
+from lightning_preempt._lightning.workarounds import callbacks_of_kind, counters_of
 from lightning_preempt._patches import Patches
+from lightning_preempt._session.training import Resume
 from lightning_preempt._state import optimizers, settings
+from lightning_preempt._state.code import describe_code, methods_of
+from lightning_preempt._state.description import Description, Edit
 from lightning_preempt._state.module import ModuleState, SavedModule
 from lightning_preempt._state.optimizers import OptimizerLayout
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.repeat import Input, repeatable
+from lightning_preempt._state.setups import SavedSetup, Setup
 from lightning_preempt._values.arrays import is_array
 from lightning_preempt._values.generators import GeneratorStates
 from lightning_preempt._values.objects import build, class_name
@@ -57,29 +63,42 @@ class SavedOptimizers(TypedDict, total=False):
     # No part of an arrangement:
     dtypes: dict[str, torch.dtype]  # Of the parameters that are not in float32.
     start_effects: settings.Effects
+    configured: SavedSetup
 
 
 class Optimizers:
     """Follows what the Trainer's optimizers are, and makes a relaunched Trainer's the same."""
 
     def __init__(self, trainer: Trainer, strategy: StrategyAdapter, script: Script, patches: Patches) -> None:
-        self.description: dict[str, str] = {}
-        self.start = settings.StartEffects()
+        self._start = settings.StartEffects(lambda: (trainer.optimizers, self._schedulers()))
+        self._configured: Setup | None = None
         self._trainer = trainer
         self._strategy = strategy
         self._script = script
         self._setup: SetupInputs | None = None
         # During a resume:
         self._saved: SavedOptimizers = {}
+        self._resume = Resume()
+        self._edited: EditedOptimizers | None = None
         self._has_other_layers = False
         self._loaded: list[Optimizer] = []  # By Lightning.
-        self._optimizer_states: list[StateTree] = []
-        self._scheduler_states: list[StateTree] = []
+        self._optimizer_states: list[Any] = []
+        self._scheduler_states: list[Any] = []
         patches.wrap(trainer.strategy, "setup_optimizers", self._set_up)
 
-    def describe(self) -> None:
-        """The first description counts, since a load changes them."""
-        self.description = self.description or settings.describe(self._strategy.optimizers())
+    @property
+    def edits(self) -> list[Edit]:
+        return self._edited.changes.edits if self._edited else []
+
+    def note_setup(self) -> None:
+        """Before training, the first counts, since a finder or a load changes them."""
+        trainer = self._trainer
+        if self._configured is None and trainer.optimizers:
+            strategy = self._strategy
+            self._configured = Setup(strategy.optimizers(), strategy.optimizer_layout(), schedulers_by_name(trainer))
+            for name, config in configs_by_name(trainer).items():
+                times = {f"{name}.{key}": str(getattr(config, key)) for key in ("interval", "frequency")}
+                self._configured.description.update(times)
 
     def arrangement(self) -> SavedOptimizers:
         return {
@@ -92,12 +111,14 @@ class Optimizers:
     def capture(self) -> SavedOptimizers:
         parameters = self._strategy.parameters().items()
         dtypes = {name: each.dtype for name, each in parameters if each.dtype != torch.float32}
-        return {**self.arrangement(), "dtypes": dtypes, "start_effects": self.start.effects}
+        configured = self._configured.saved() if self._configured else SavedSetup()
+        return {**self.arrangement(), "dtypes": dtypes, "start_effects": self._start.effects, "configured": configured}
 
     # A resume, in this order.
 
-    def expect(self, saved: SavedOptimizers, *, has_other_layers: bool) -> None:
+    def expect(self, saved: SavedOptimizers, resume: Resume, *, has_other_layers: bool) -> None:
         self._saved = saved
+        self._resume = resume
         self._has_other_layers = has_other_layers
 
     def hand_to_lightning(self, checkpoint: StateTree) -> None:
@@ -105,13 +126,16 @@ class Optimizers:
         saved = self._saved
         self._optimizer_states = checkpoint["optimizer_states"]
         self._scheduler_states = copy.deepcopy(checkpoint["lr_schedulers"])
-        if self._has_other_layers or saved.get("setup") or saved.get("classes", self._classes()) != self._classes():
+        if not saved.get("setup"):
+            self._follow_script()
+        is_other = saved.get("classes", self._classes()) != self._classes() or None in self._optimizer_states
+        if self._has_other_layers or saved.get("setup") or is_other:
             checkpoint["optimizer_states"] = []
             checkpoint["lr_schedulers"] = []
             return
         self._strategy.arrange_optimizers(saved["layout"])
         self._loaded = list(self._trainer.optimizers)
-        if not self._has_schedulers(saved):
+        if not self._has_schedulers(saved) or None in self._scheduler_states:
             checkpoint["lr_schedulers"] = []
         if not self._trainer.strategy.lightning_restore_optimizer:
             for index, state in enumerate(self._optimizer_states):
@@ -125,24 +149,95 @@ class Optimizers:
         )
 
     def watching_start(self) -> AbstractContextManager[None]:
-        return self.start.watching(self._trainer.optimizers, self._schedulers(), self._saved.get("start_effects", {}))
+        effects = self._saved.get("start_effects", {})
+        return self._start.watching(effects, self._edited.changes.new_inputs(effects) if self._edited else {})
 
     def arrange(self, arrangement: SavedOptimizers) -> None:
         self._set_up_as(arrangement)
-        self._strategy.arrange_optimizers(arrangement["layout"])
+        layout = arrangement["layout"]
+        self._strategy.arrange_optimizers(self._edited.layout(layout) if self._edited else layout)
 
     def restore(self, saved: SavedOptimizers) -> list[Caveat]:
+        self._set_up_as(saved)
+        self._follow_script()
         caveats = self._restore_states(saved)
         self._saved = {}
         self._optimizer_states = []
         self._scheduler_states = []
         if "start_effects" not in saved:  # Then no edit can be told.
-            self.start.edits = {}
-        self.start.keep_edits(self._trainer.optimizers, self._schedulers())
-        if self.start.edits and self._trainer.is_global_zero:
-            edits = [f"{name} from {old} to {new}" for name, (old, new) in self.start.edits.items()]
-            log.warning(f"on_train_start now changes {listed(edits)}, which it did not do before. That stands.")
+            self._start.edits = {}
         return caveats
+
+    def apply_edits(self, *, is_within_epoch: bool, is_resized: bool) -> list[Edit]:
+        if self._edited:
+            self._edited.apply(self._start, is_within_epoch=is_within_epoch, is_resized=is_resized)
+        self._start.keep_edits()
+        by_hook = [Edit(f"after on_train_start, {name}", *map(str, pair)) for name, pair in self._start.edits.items()]
+        return [*self.edits, *(self._edited.applied if self._edited else ()), *by_hook]
+
+    def _follow_script(self) -> None:
+        """Once, when the optimizers have been made as for the checkpoint. It changes what there is to restore."""
+        saved = self._saved
+        now = self._configured
+        if self._edited or now is None:
+            return
+        was = self._earlier_setup(now)
+        edited = EditedOptimizers(self._trainer, self._strategy, was, now, is_edited=self._resume.is_edited)
+        self._edited = edited
+        self._optimizer_states = edited.optimizer_states(self._optimizer_states, saved["layout"])
+        saved["layout"] = edited.layout(saved["layout"])
+        if any(edited.changes.is_replaced(f"optimizers.{index}") for index in range(len(now.layout) + 1)):
+            saved["classes"] = self._classes()
+        if self._were_schedulers_configured(was, now):
+            owners = [each["optimizer"] for each in saved.get("schedulers", ())]
+            self._scheduler_states = edited.scheduler_states(self._scheduler_states, owners)
+            if None in self._scheduler_states or not self._has_schedulers(saved):
+                saved["schedulers"] = self.arrangement()["schedulers"]
+
+    def _earlier_setup(self, now: Setup) -> SavedSetup:
+        """Without what tells nothing of an edit."""
+        saved = self._saved
+        was = saved["configured"]
+        described = was.get("settings", {})
+        names = [name.rpartition(".")[2] for name in saved.get("classes", ())]
+        if any(described.get(f"optimizers.{index}") != name for index, name in enumerate(names)):
+            return {}  # A hook has put in other optimizers.
+        # What a load hook has set, `configure_optimizers` may have read.
+        module = self._trainer.lightning_module
+        words = describe_code(methods_of(module, "configure_optimizers"), module).words
+        loaded = [
+            place for place in self._script.state().changes() if place.mark.has_changed and place.path[-1] in words
+        ]
+        if loaded and not self._resume.is_edited:
+            return {}
+        texts = {str(place.get()) for place in loaded if type(place.get()) is float}
+        described = {name: text for name, text in described.items() if str(now.description.get(name)) not in texts}
+        if "layout" not in was:
+            return self._setup_of_older_format(described, now)
+        if self._resume.is_same_module:  # Its training has frozen or added layers since.
+            now.layout = was["layout"]
+        return {"settings": described, "layout": was["layout"]}
+
+    def _setup_of_older_format(self, described: Description, now: Setup) -> SavedSetup:
+        """There, another scheduler may be training's doing, and only a parameter that is new shows as an edit."""
+        if not self._resume.is_edited:
+            has_finder = callbacks_of_kind(self._trainer, "LearningRateFinder") and "optimizers.0" not in described
+            return {"settings": {} if has_finder else described}
+        names = [each["cls"].rpartition(".")[2] for each in self._saved.get("schedulers", ())]
+        classes = {name: text for name, text in now.description.items() if re.fullmatch(r"\w+\.\d+", name)}
+        if "schedulers" in self._saved and "SWALR" not in names:
+            classes = {name: text for name, text in classes.items() if name.startswith("optimizers")}
+            classes.update({f"lr_schedulers.{index}": name for index, name in enumerate(names)})
+        added = self._resume.added_parameters
+        layout = [[[name for name in group if name not in added] for group in groups] for groups in now.layout]
+        return {"settings": {**classes, **described}, "layout": layout}
+
+    def _were_schedulers_configured(self, was: SavedSetup, now: Setup) -> bool:
+        """Rather than put in by a hook, as SWA's is."""
+        described = was.get("settings", {}) if "layout" in was else now.description
+        configured = [text for name, text in described.items() if re.fullmatch(r"lr_schedulers\.\d+", name)]
+        names = [each["cls"].rpartition(".")[2] for each in self._saved.get("schedulers", ())]
+        return bool(was) and ("schedulers" not in self._saved or names == configured)
 
     def _restore_states(self, saved: SavedOptimizers) -> list[Caveat]:
         if not self._match_optimizers(saved):
@@ -150,6 +245,8 @@ class Optimizers:
         self._strategy.arrange_optimizers(saved["layout"])
         caveats = []
         for index, (optimizer, state) in enumerate(zip(self._trainer.optimizers, self._optimizer_states, strict=False)):
+            if state is None:
+                continue
             if "dtypes" in saved:
                 optimizers.recast(state, saved["layout"][index], saved["dtypes"], self._strategy.parameters())
             is_loaded = any(optimizer is each for each in self._loaded)
@@ -158,7 +255,8 @@ class Optimizers:
         if "schedulers" in saved and not self._match_schedulers(saved):
             return [*caveats, "the checkpoint has other schedulers, which we cannot make, so these start again"]
         for scheduler, state in zip(self._schedulers(), self._scheduler_states, strict=False):
-            scheduler.load_state_dict(state)
+            if state is not None:
+                scheduler.load_state_dict(state)
         return caveats
 
     def _classes(self) -> list[str]:
@@ -184,16 +282,18 @@ class Optimizers:
             self._setup = {"number": self._count_of_setups() + 1}
             with self._repeatable(self._setup):
                 set_up(trainer)
+            self._configured = None
         else:
             set_up(trainer)
         if trainer.optimizers:  # DeepSpeed makes its own later.
             self._script.state()  # Marks the new optimizers.
-        self.describe()
+        self.note_setup()
 
     def _set_up_as(self, saved: SavedOptimizers) -> None:
         """Calls `configure_optimizers()` as training last did, unless a repeated hook just has."""
         inputs = saved.get("setup")
         if inputs and inputs["number"] != self._count_of_setups():
+            self._configured = None
             with self._repeatable(inputs):
                 self._trainer.strategy.setup_optimizers(self._trainer)
         self._setup = inputs
@@ -221,7 +321,6 @@ class Optimizers:
 
     def _match_optimizers(self, saved: SavedOptimizers) -> bool:
         """A hook may have put in an optimizer by itself. One of torch's own can be made without that hook."""
-        self._set_up_as(saved)
         if saved.get("classes", self._classes()) == self._classes():
             return True
         kinds: list[Any] = list(map(self._script.classes().find, saved["classes"]))

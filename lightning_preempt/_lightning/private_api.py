@@ -20,7 +20,8 @@ PRIVATE_NAMES = {
     "Trainer.strategy": "_checkpoint_io",
     "Trainer.fit_loop": """
         _combined_loader _data_fetcher _data_source _last_train_dl_reload_epoch _load_combined_loader_states _restarting
-        _should_reload_train_dl on_advance_start on_iteration_done? on_run_start run setup_data""",
+        _should_reload_train_dl on_advance_start on_iteration_done? on_run_end on_run_start run
+        setup_data""",
     "Trainer.fit_loop.epoch_loop": """
         _batches_that_stepped _broadcast_sigterm_tensor? _num_ready_batches_reached _results _should_check_val_fx
         advance automatic_optimization.run manual_optimization.run on_advance_end""",

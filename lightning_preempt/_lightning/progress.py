@@ -39,6 +39,7 @@ class LoopProgress:
         self._trainer = trainer
         self._configured_accumulation = trainer.accumulate_grad_batches  # Callbacks may change it as they go.
         self._saved: SavedProgress | None = None  # From `expect` to `arrive`.
+        self.has_other_accumulation = False
         self._has_moved = False  # To another batch of the epoch, after a resize.
 
     @property
@@ -62,7 +63,8 @@ class LoopProgress:
     def expect(self, checkpoint: StateTree, *, is_warm_start: bool) -> None:
         """Lightning closes an epoch that a limit cuts short. With a higher limit, we go on within it instead."""
         ours = checkpoint[KEY]
-        should_stop = ours["progress"]["should_stop"] and not is_warm_start  # That was another job's decision.
+        has_more_patience = workarounds.keep_patience(self._trainer, checkpoint)
+        should_stop = ours["progress"]["should_stop"] and not (has_more_patience or is_warm_start)
         cut_short = ours["cut_short"]
         if cut_short and not should_stop and self._limits_allow_more(checkpoint["global_step"], cut_short["progress"]):
             ours.update(cut_short)
@@ -120,12 +122,12 @@ class LoopProgress:
         if before == self._configured_accumulation:
             trainer.accumulate_grad_batches = saved["accumulate_grad_batches"]
         else:
+            self.has_other_accumulation = True
             caveats.append(f"accumulate_grad_batches was {before} and is {self._configured_accumulation}")
         caveats += metrics.restore(trainer, saved["metrics"], running_sums=not self._has_moved)
         for name, (held, placement) in saved.get("outputs", {}).items():
             if not self._has_moved:
                 setattr(module, name, devices.placed(held, placement, module.device))
-        caveats += workarounds.schedules_too_short(trainer)
         workarounds.move_progress_bar(trainer)
         trainer.should_stop |= saved["should_stop"]
         return caveats

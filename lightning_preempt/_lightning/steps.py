@@ -16,7 +16,7 @@ from lightning_preempt._lightning.combined_loader import TrackedLoaders
 from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._log import log
 from lightning_preempt._patches import NotPickled, Patches
-from lightning_preempt._session.identity import is_seeded
+from lightning_preempt._session.identity import run_conditions
 from lightning_preempt._session.training import Listener
 from lightning_preempt._state.batches import digest_batch
 from lightning_preempt._values import dtensors, generators
@@ -108,7 +108,7 @@ class StepRecorder(NotPickled):
         self._patches = patches.enter_context(Patches())
         self._excluded = [pattern for pattern in exclude if pattern.startswith("batch")]
         self._requests: list[_Request] = []
-        self._is_seeded = is_seeded()
+        self._is_seeded = run_conditions()["is_seeded"]
 
     def record_next(self, on_batch: Listener, on_step: Listener, *, until_optimizer_step: bool = True) -> None:
         """`on_batch` gets what is known once the next batch is fetched, and `on_step` what the step adds to that."""

@@ -1,33 +1,26 @@
-"""Makes all attempts of a job log to one run of each tracker. An attempt's claim holds the runs' IDs."""
-
-import weakref
-from collections import Counter
+"""Makes all attempts of a training log to one run of each tracker. An attempt's claim holds the runs' IDs."""
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import StoreError
 from lightning_preempt._lightning.launchers import is_child_of_script
-from lightning_preempt._lightning.trackers import trackers_of
+from lightning_preempt._lightning.outline import outline_of
+from lightning_preempt._lightning.trackers import Tracker, trackers_of
 from lightning_preempt._log import log, printable
+from lightning_preempt._session import catalog, identity
 from lightning_preempt._settings import Settings
-from lightning_preempt._store.job import Job
-from lightning_preempt._store.store import Store
-
-# A script may make a logger for each fold, and a rerun makes them in the same order.
-_counts: Counter[tuple[str, str]] = Counter()  # By job and kind.
-_keys: "weakref.WeakKeyDictionary[object, dict[str, str]]" = weakref.WeakKeyDictionary()  # By logger and job.
 
 
 def join_runs(trainer: Trainer, settings: Settings) -> None:
     """For rank 0, before Lightning starts the loggers."""
-    url = settings.job_url
-    for kind, tracker in trackers_of(trainer):
-        if url in (keys := _keys.setdefault(tracker.logger, {})):
+    trackers = {key: each for key, each in _by_key(trainer).items() if not each.has_users_id()}
+    runs = _earlier_runs(trainer, settings) if trackers and settings.auto_resume else {}
+    for key, tracker in trackers.items():
+        kind, _, number = key.partition(" ")
+        # Format 2 counted the loggers of the whole script.
+        of_kind = [run for name, run in runs.items() if name.startswith(f"{kind} ")][int(number) - 1 :]
+        if not of_kind:
             continue
-        _counts[url, kind] += 1
-        keys[url] = f"{kind} {_counts[url, kind]}"
-        if tracker.has_users_id() or not settings.auto_resume or not (run := _earlier_run(settings, keys[url])):
-            continue
-        # A spawned rank is new for each fit, and cannot tell which of the script's loggers this is.
+        run = of_kind[0]
         if (started := tracker.started_run()) or is_child_of_script(trainer):
             fix = tracker.fix if started else 'Use strategy="ddp", or give the logger a run ID.'
             if started != run:
@@ -40,21 +33,25 @@ def join_runs(trainer: Trainer, settings: Settings) -> None:
             log.warning(printable(f"{kind} starts a new run, because the earlier attempt's, {run}, cannot be opened."))
 
 
-def runs_in_use(trainer: Trainer, settings: Settings) -> dict[str, str]:
+def runs_in_use(trainer: Trainer) -> dict[str, str]:
     """For the claim."""
-    keys = [(_keys.get(tracker.logger, {}).get(settings.job_url), tracker) for _, tracker in trackers_of(trainer)]
-    return {key: run for key, tracker in keys if key and (run := tracker.started_run())}
+    return {key: run for key, tracker in _by_key(trainer).items() if (run := tracker.started_run())}
 
 
-def _earlier_run(settings: Settings, key: str) -> str | None:
+def _by_key(trainer: Trainer) -> dict[str, Tracker]:
+    found: dict[str, Tracker] = {}
+    for kind, tracker in trackers_of(trainer):
+        found[f"{kind} {1 + sum(key.startswith(kind) for key in found)}"] = tracker
+    return found
+
+
+def _earlier_runs(trainer: Trainer, settings: Settings) -> dict[str, str]:
+    """The model may not be built yet, so the training is chosen by what else is known of it."""
+    outline = outline_of(trainer, {}, {}, settings.exclude_state)
+    now = identity.identify(outline, settings, identity.run_conditions(), trainer.world_size)
     try:
-        job = Job(Store.open(settings.job_url, settings.storage_options).with_few_retries())
-        history = job.attempts_only()
-        attempts = [each for each in reversed(history.recorded_attempts) if each.line == history.line]
-        for some in (attempts[:1], attempts[1:]):
-            for start, _ in job.records(some).values():
-                if run := start.get("trackers", {}).get(key):
-                    return str(run)
+        _, _, record = catalog.find_training(settings, now, trainer.lightning_module)
     except StoreError as error:
         log.warning(f"The logger starts a new run, because an earlier attempt's cannot be looked up. {error}")
-    return None
+        return {}
+    return record.get("trackers", {})

@@ -1,8 +1,6 @@
 """A fit, as a session sees it."""
 
-import inspect
-import math
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from typing import Any
 
@@ -10,10 +8,11 @@ from lightning_preempt._artifacts.source import ArtifactSource
 from lightning_preempt._bases import Trainer
 from lightning_preempt._io.keys import KEY, StateTree
 from lightning_preempt._io.reader import Templates
-from lightning_preempt._lightning import choices, metrics, workarounds
-from lightning_preempt._lightning.artifacts import find_sources
+from lightning_preempt._lightning import choices, metrics, outline, workarounds
+from lightning_preempt._lightning.artifacts import find_sources, hyperparameters_of, refuse_syncing_secrets
 from lightning_preempt._lightning.data import DataState
 from lightning_preempt._lightning.optimizers import Optimizers
+from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.progress import LoopProgress
 from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.side_effects import has_save_hooks, without_side_effects
@@ -23,18 +22,16 @@ from lightning_preempt._lightning.tracker_runs import runs_in_use
 from lightning_preempt._lightning.trainer_settings import TrainerSettings
 from lightning_preempt._patches import Patches
 from lightning_preempt._ranks.ranks import Ranks
-from lightning_preempt._session.training import Hooks, Outline, Training
+from lightning_preempt._session.training import BoundaryKind, Hooks, Outline, Resume, Training
 from lightning_preempt._settings import Settings
-from lightning_preempt._state import weights
+from lightning_preempt._state import hyperparameters, weights
 from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.ddp import DdpState
-from lightning_preempt._state.description import describe_values
-from lightning_preempt._state.module import ModuleState
+from lightning_preempt._state.description import Edit
+from lightning_preempt._state.module import ModuleState, SavedModule
 from lightning_preempt._state.part import Caveat, StatePart
 from lightning_preempt._values.objects import ScriptClasses
-from lightning_preempt._values.types import Kind, kind_of
 
-_PLAIN_SETTINGS = ("gradient_clip_val", "gradient_clip_algorithm", "accumulate_grad_batches", "precision")
 _OF_OLD_SHARDS = (
     "gradients that waited for a step are lost, and any copy of the weights that the script keeps, such as an average, "
     "holds an old rank's shards unless you name it in exclude_state="
@@ -58,6 +55,7 @@ class Fit(Training):
         self._script = Script(trainer, strategy, settings.exclude_state, settings.include_state)
         self._arguments = choices.trainer_arguments(trainer)
         self._caveats: list[Caveat] = []
+        self._earlier_modes: SavedModule | None = None
         self.module = trainer.lightning_module
         self.device = trainer.strategy.root_device
         self.baseline = self._script.baseline
@@ -67,10 +65,11 @@ class Fit(Training):
         self.optimizers = Optimizers(trainer, strategy, self._script, patches)
         self.trainer_settings = TrainerSettings(trainer)
         self.recorder = StepRecorder(trainer, strategy, settings.exclude_state, patches)
+        self.modes = ModuleState(self.module, self._has_gradients)
         parts: dict[str, StatePart[Any]] = {
             "trainer": self.trainer_settings,
             "ddp": DdpState(lambda: trainer.strategy.model, trainer.world_size),
-            "model": ModuleState(self.module, self._has_gradients),
+            "model": self.modes,
         }
         self.parts = {**parts, **strategy.parts(), "progress": self.progress}
 
@@ -83,18 +82,8 @@ class Fit(Training):
         return self._trainer.current_epoch
 
     def outline(self) -> Outline:
-        trainer = self._trainer
-        hyperparameters = dict(describe_values(trainer.lightning_module.hparams, ""))
-        hyperparameters.update(describe_values(getattr(trainer.datamodule, "hparams", {}), "datamodule"))
-        seconds = next((timer._duration for timer in workarounds.callbacks_of_kind(trainer, "Timer")), None)
-        limits = (trainer.max_epochs, trainer.max_steps, seconds)
-        return Outline(
-            hyperparameters,
-            settings=list(self._plain_settings()),
-            data=self.data.describe_source(),
-            limits=[math.inf if limit is None or limit == -1 else limit for limit in limits],
-            is_strict=trainer.lightning_module.strict_loading,
-        )
+        numbers = outline.starting_numbers(self._script.roots())
+        return outline.outline_of(self._trainer, self.data.describe_source(), numbers, self.settings.exclude_state)
 
     def objects(self, *, with_self_saving: bool = False) -> ObjectState:
         return self._script.state(with_lightnings=True) if with_self_saving else self.data.objects()
@@ -104,24 +93,38 @@ class Fit(Training):
 
     def checkpoint(self) -> StateTree:
         with without_side_effects(self._trainer, self.model, self._script):
-            return self.model.local_state(self._ranks)
+            checkpoint = self.model.local_state(self._ranks)
+        hyperparameters.hide_secrets(checkpoint)
+        return checkpoint
 
-    def accept(self, checkpoint: StateTree, *, is_warm_start: bool) -> None:
+    def accept(self, checkpoint: StateTree, resume: Resume) -> None:
         strategy = self.model
         strategy.accept_local_state(checkpoint, self._patches)
         if KEY not in checkpoint:
             return
         strategy.check_resizable(checkpoint, self._ranks.size)
-        self.progress.expect(checkpoint, is_warm_start=is_warm_start)
+        self.progress.expect(checkpoint, is_warm_start=resume.is_warm_start)
+        hyperparameters.fill_in_secrets(checkpoint, hyperparameters_of(self._trainer))
         ours = checkpoint[KEY]
         self.data.expect(ours["data"])
-        self.optimizers.expect(ours["optimizers"], has_other_layers=bool(ours["restructured"]))
+        self.optimizers.expect(ours["optimizers"], resume, has_other_layers=bool(ours["restructured"]))
+        self._earlier_modes = ours["model"] if resume.is_same_module else None
         if ours["restructured"]:
             self.progress.until_arrival.wrap(self._trainer.strategy, "load_model_state_dict", self._load_what_fits)
         is_resized = (ours["ranks"], ours["replicas"]) != (self._ranks.size, strategy.data_parallel_rank()[1])
         if is_resized and strategy.shards_gradients:
             ours["model"]["gradients"] = {}
             self._caveats.append(_OF_OLD_SHARDS)
+
+    def note_setup(self) -> None:
+        """The script has set the module up, and has yet to start training."""
+        if self._earlier_modes:
+            self.modes.adopt_setup(self._earlier_modes)
+        else:
+            self.modes.note_setup()
+
+    def has_end_hook(self) -> bool:
+        return self._script.has_hook("on_train_end")
 
     def hooks(self) -> Hooks:
         script = self._script
@@ -136,16 +139,30 @@ class Fit(Training):
         return self.model.templates()
 
     def artifact_sources(self) -> dict[str, ArtifactSource]:
-        return find_sources(self._trainer, self._patches)
+        sources = find_sources(self._trainer, self._patches) if self.settings.sync_artifacts else {}
+        refuse_syncing_secrets(self._trainer, self.settings, sources)
+        return sources
 
     def tracker_runs(self) -> dict[str, str]:
-        return runs_in_use(self._trainer, self.settings)
+        return runs_in_use(self._trainer)
 
     def choices(self) -> dict[str, str]:
         return {**self._arguments, **choices.code_and_workers(self._trainer)}
 
-    def edits(self) -> list[str]:
-        return list(self.optimizers.start.edits)
+    def apply_edits(self, *, is_resized: bool) -> list[Edit]:
+        is_within_epoch = self.progress.boundary is not BoundaryKind.END
+        is_resized |= self.progress.has_other_accumulation
+        found = self.optimizers.apply_edits(is_within_epoch=is_within_epoch, is_resized=is_resized)
+        return found + [Edit(*each) for each in self.modes.edits]
+
+    def overshoot(self) -> list[Edit]:
+        return outline.overshoot(self._trainer)
+
+    def step_in(self, path: object) -> int | None:
+        with suppress(Exception):  # Lightning will say what is wrong with it.
+            # The user has handed this file to `fit`, for Lightning to load in the same way.
+            return int(import_from(self._trainer, "core.saving").pl_load(path, map_location="cpu")["global_step"])
+        return None
 
     def caveats(self) -> list[Caveat]:
         by_clock = ["validation is due by the clock"] if workarounds.validates_by_clock(self._trainer) else []
@@ -165,16 +182,3 @@ class Fit(Training):
         """The model still has the layers that it began with. The others get their weights once they are made."""
         fitted = weights.fitted_to(self.model.state_dict(), checkpoint["state_dict"])
         load({**checkpoint, "state_dict": fitted}, *args, **kwargs)
-
-    def _plain_settings(self) -> Iterator[tuple[str, str]]:
-        trainer = self._trainer
-        namespaces = [vars(each) for each in (*self.module.modules(), trainer.datamodule) if each is not None]
-        namespaces.append({name: getattr(trainer, name) for name in _PLAIN_SETTINGS})
-        with suppress(TypeError, ValueError):  # A script that builds a module for each fold often closes over its rate.
-            closure = inspect.getclosurevars(trainer.lightning_module.configure_optimizers)
-            namespaces += [dict(closure.nonlocals), dict(closure.globals)]
-        for namespace in namespaces:
-            for name, value in namespace.items():
-                is_plain = kind_of(value) is Kind.ATOM or (type(value) is dict and len(value) < 64)
-                if is_plain and name[0] != "_" and name != "training":
-                    yield from describe_values(value, name)

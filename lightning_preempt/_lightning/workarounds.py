@@ -5,10 +5,13 @@ from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
+from torch.utils._pytree import tree_leaves
+from torch.utils.data import DataLoader
+
 from lightning_preempt._bases import Callback, Trainer
+from lightning_preempt._io.keys import KEY, StateTree
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._patches import Patches
-from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.repeat import Input
 
 
@@ -72,16 +75,35 @@ def move_progress_bar(trainer: Trainer) -> None:
             bar.progress.update(bar.train_progress_bar_id, completed=int(done - done % bar.refresh_rate))
 
 
-def schedules_too_short(trainer: Trainer) -> list[Caveat]:
-    """OneCycleLR raises when it is stepped past its end, and smaller batches or more epochs make more steps."""
-    return [
-        f"{type(config.scheduler).__name__} keeps its length of {length} steps and fails after those, so set "
-        "max_steps to that or raise accumulate_grad_batches"
-        for config in trainer.lr_scheduler_configs
-        if config.interval == "step"
-        and (length := getattr(config.scheduler, "total_steps", None))
-        and length < trainer.estimated_stepping_batches
-    ]
+def keep_patience(trainer: Trainer, checkpoint: StateTree) -> bool:
+    """EarlyStopping loads its patience with its state. Tells whether a higher one undoes the stop that it had made."""
+    has_more = []
+    for stopping in callbacks_of_kind(trainer, "EarlyStopping"):
+        state = checkpoint.get("callbacks", {}).get(stopping.state_key, {})
+        configured = checkpoint[KEY]["identity"].get("limits", {}).get(f"the patience for {stopping.monitor}")
+        if "patience" in state and stopping.patience != configured:
+            if state["wait_count"] >= max(1, state["patience"]):
+                has_more.append(state["wait_count"] < stopping.patience)
+                if has_more[-1]:
+                    state.update({key: value for key, value in stopping.state_dict().items() if key.startswith("stop")})
+            state["patience"] = stopping.patience
+    return bool(has_more) and all(has_more)
+
+
+def given_loaders(trainer: Trainer) -> dict[str, Any]:
+    """Those that were passed to `fit`. A datamodule's are made later."""
+    found = {}
+    sources = {"train": trainer.fit_loop._data_source, "val": trainer.fit_loop.epoch_loop.val_loop._data_source}
+    for stage, source in sources.items():
+        given = getattr(source.instance, "iterables", source.instance)
+        loaders = [] if source.is_module() or given is None else tree_leaves(given)[:8]
+        found.update({f"{stage}_dataloader" + f".{at}" * (len(loaders) > 1): each for at, each in enumerate(loaders)})
+    return found
+
+
+def given_batch_sizes(trainer: Trainer) -> dict[str, str]:
+    loaders = given_loaders(trainer).items()
+    return {name: str(each.batch_size) for name, each in loaders if isinstance(each, DataLoader) and name[0] == "t"}
 
 
 def is_out_of_time(trainer: Trainer) -> bool:

@@ -3,10 +3,14 @@
 import os
 import secrets
 import time
+from dataclasses import replace
 
-from lightning_preempt._errors import StoreError
+from lightning_preempt._checks.plan import current_plan
+from lightning_preempt._errors import ConfigurationError, StoreError
 from lightning_preempt._log import log, printable
+from lightning_preempt._platforms import schedulers
 from lightning_preempt._ranks.ranks import Ranks
+from lightning_preempt._settings import Settings
 from lightning_preempt._store import names
 from lightning_preempt._store.store import Store
 from lightning_preempt._store.urls import scheme_of
@@ -43,6 +47,28 @@ def check_access(job: Store, dirpath: str, ranks: Ranks) -> None:
         ranks.gather(None)
     if ranks.rank == 0:
         probes.delete_if_empty()
+
+
+def check_persistence(job: Store, settings: Settings) -> None:
+    """For a job of which the store has no trace. One earlier try may have ended before it came this far."""
+    retries, variable = schedulers.retries()
+    if retries < 1 or current_plan() or (settings.name and _has_other_names(settings)):
+        return
+    problem = f"{variable} says that this job has run before, but {job} holds no trace of it"
+    if retries > 1 and not scheme_of(job.url):
+        raise ConfigurationError(
+            f"{problem}. So it lies on a disk that vanishes with its machine, and every retry would start over. No "
+            "training was done. Give a bucket or a shared mount as dirpath. If the earlier tries only ended too early, "
+            "submit the job again."
+        )
+    log.warning(
+        f"{problem}. Check that dirpath outlives the machine, that its mount is there, and that the job ID is stable."
+    )
+
+
+def _has_other_names(settings: Settings) -> bool:
+    whole_job = Store.open(replace(settings, name=None).job_url, settings.storage_options)
+    return any(names.ATTEMPTS in key.split("/") for key in whole_job.list())
 
 
 def _await_all(probes: Store, tokens: list[str], job: Store, rank: int) -> None:

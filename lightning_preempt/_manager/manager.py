@@ -28,15 +28,16 @@ from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._io.shards import RankShards
 from lightning_preempt._log import log
 from lightning_preempt._manager import retention
-from lightning_preempt._manager.access import check_access
+from lightning_preempt._manager.access import check_access, check_persistence
 from lightning_preempt._manager.progress import lack_of_progress
 from lightning_preempt._manager.status import AttemptStatus
+from lightning_preempt._processes import Process
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._settings import Settings
 from lightning_preempt._store.history import History
 from lightning_preempt._store.job import AttemptEnd, AttemptStart, Job
 from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary, SyncedFolders, has_diverged
-from lightning_preempt._store.names import Attempt, CheckpointName
+from lightning_preempt._store.names import Attempt, CheckpointName, is_launch
 from lightning_preempt._store.store import Store
 from lightning_preempt._store.threads import in_background
 from lightning_preempt._store.unexpanded import refuse_unexpanded
@@ -68,7 +69,8 @@ class CheckpointManager:
         self._ranks = ranks
         self.pending: PendingSave | None = None  # The latest save.
         self._status_before = AttemptStatus()  # Without that save.
-        self._last_summary: Summary = {}  # Of the checkpoint that was last loaded or committed.
+        self.last_summary: Summary = {}  # Of the checkpoint that was last loaded or committed.
+        self.has_discarded = False
         self._has_warned_of_code = False
         self._has_warned_of_progress = False
         self._launch: str | None = None  # Rank 0's record, until the claim.
@@ -99,7 +101,9 @@ class CheckpointManager:
 
         def launch() -> History:
             history = self.job.history()
-            self._launch = self._launch or self.job.record_launch()
+            if not (history.attempts or history.launches):
+                check_persistence(self.job.store, settings)
+            self._launch = self._launch or self.job.record_launch(self.fit)
             self._report_progress(history)  # Now, since a crash loop may end in the load.
             return history
 
@@ -119,8 +123,14 @@ class CheckpointManager:
                 'was done. Put back a good copy, or pass on_corrupt="restart" to start over.'
             )
         self.search = replace(found, checkpoint=None)  # Or the weights would stay in memory twice.
-        self._last_summary = found.checkpoint.manifest.summary if found.checkpoint else {}
+        self.last_summary = found.checkpoint.manifest.summary if found.checkpoint else {}
         return found.checkpoint
+
+    def discard_loaded(self) -> None:
+        """The attempt starts from something else after all."""
+        self.search = replace(self.search, name=None)
+        self.last_summary = {}
+        self.has_discarded = True
 
     def withdraw(self) -> None:
         """For a launch that ends in good order without a claim, and so is no sign of a crash loop."""
@@ -129,17 +139,23 @@ class CheckpointManager:
             with suppress(StoreError):
                 Job(self.job.store.with_short_timeouts()).forget_launches([launch])
 
-    def claim(self, record: AttemptStart, files: SyncedFiles | None = None) -> None:
-        """Makes this the job's newest attempt. Older ones that are still alive stop at their next save."""
+    def claim(self, record: AttemptStart, files: SyncedFiles | None = None, *, is_first_fit: bool = True) -> None:
+        """Makes this the training's newest attempt. Older ones that are still alive stop at their next save."""
 
         def write_claim() -> tuple[Attempt, int]:
             history = self.job.history()  # Afresh: a restore takes time, and the later launch should win.
-            attempt = history.next_attempt(new_line=not self._settings.auto_resume and self.fit == 1)
+            attempt = history.next_attempt(new_line=not self._settings.auto_resume and is_first_fit)
             if self._settings.auto_resume:
                 attempt = replace(attempt, line=self.search.history.line)
             resumed_from = str(self.search.name) if self.search.name else None
-            self._claim: AttemptStart = {**record, "time": time.time(), "from": resumed_from, "ranks": self._ranks.size}
-            self.job.claim(attempt, self._claim)
+            self._claim: AttemptStart = {
+                **record,
+                "time": time.time(),
+                "from": resumed_from,
+                "ranks": self._ranks.size,
+                "process": list(Process.this()),
+            }
+            self.job.claim(attempt, self.fit, self._claim)
             self.job.put_back_markers(history)
             self.withdraw()
             self._tidying = in_background(lambda: self._tidy(history, attempt))
@@ -219,6 +235,10 @@ class CheckpointManager:
             )
         return status.failure if isinstance(status.failure, SupersededError | RankLostError) else None
 
+    def beat(self) -> None:
+        """Tells other machines that this attempt is alive. A beat that fails is no outage."""
+        Job(self.job.store.with_few_retries().reporting_retries(lambda: None)).beat(self.attempt)
+
     def record_end(self, outcome: str, step: int, totals: AttemptTotals) -> None:
         if self._ranks.rank == 0:
             record: AttemptEnd = {"outcome": outcome, "step": step, **totals, "time": time.time()}
@@ -244,7 +264,7 @@ class CheckpointManager:
     def _report_progress(self, history: History, passed_over: Collection[CheckpointName] = ()) -> None:
         if self._ranks.rank == 0 and not self._has_warned_of_progress:
             with suppress(StoreError):
-                if warning := lack_of_progress(self.job, history, passed_over):
+                if warning := lack_of_progress(self.job, history, self.fit, passed_over):
                     self._has_warned_of_progress = True
                     log.warning(warning)
 
@@ -262,7 +282,7 @@ class CheckpointManager:
                 if manifest:  # On rank 0.
                     manifest.synced = upload_files(self.attempt)
                     attempts = self.job.attempts_only()
-                    self._check_claim(attempts.recorded_attempts, name, manifest)
+                    self._check_claim(attempts, name, manifest)
                     self._compare_with_last(manifest.summary)
         except StateChangedError as error:
             if self._ranks.rank == 0:
@@ -279,13 +299,17 @@ class CheckpointManager:
         if manifest:  # On rank 0.
             self._note_commit(name, manifest)
             with suppress(StoreError):
-                Job(self.job.store.with_short_timeouts()).forget_launches(attempts.launches)
+                Job(self.job.store.with_short_timeouts()).forget_launches(
+                    [each for each in attempts.launches if is_launch(each, self.fit)]
+                )
             if not save.status().is_urgent:  # Otherwise the next attempt tidies up.
                 with _pruning():
                     retention.prune(self.job, name, self._settings.keep_last, self.search.passed_over)
 
     def _compare_with_last(self, summary: Summary) -> None:
-        last = self._last_summary
+        last = self.last_summary
+        if descends_from := self._claim.get("descends_from"):
+            summary["descends_from"] = descends_from
         every = self._settings.keep_every_n_steps
         if every and summary["step"] // every > last.get("step", self._claim.get("step", 0)) // every:
             summary["milestone"] = True
@@ -296,7 +320,9 @@ class CheckpointManager:
     def _tidy(self, history: History, attempt: Attempt) -> None:
         job = Job(self.job.store.reporting_retries(lambda: None))  # Its failures are no outage.
         with _pruning():
-            retention.tidy(job, history, attempt, self.search.name, self._settings.keep_last, self.search.passed_over)
+            retention.tidy(
+                job, history, attempt, self.fit, self.search.name, self._settings.keep_last, self.search.passed_over
+            )
 
     def _make_room(self, save: PendingSave, name: CheckpointName, tidying: Future[None]) -> None:
         """A job that never lives to commit must not fill the store. A preemption has no time for this."""
@@ -306,14 +332,15 @@ class CheckpointManager:
             with suppress(StoreError):
                 retention.delete_failed_saves(Job(self.job.store.with_short_timeouts()), name)
 
-    def _check_claim(self, recorded: list[Attempt], name: CheckpointName, manifest: Manifest) -> None:
-        if (newest := max(recorded, default=self.attempt)) > self.attempt:
+    def _check_claim(self, attempts: History, name: CheckpointName, manifest: Manifest) -> None:
+        newest = max(attempts.attempts_of(self.fit), default=self.attempt)
+        if newest > self.attempt:
             raise SupersededError(
                 f"Attempt {newest.number} of {self._settings.label} has taken over, so attempt {self.attempt.number} "
                 "stops. If the two are different trainings, give each its own job_id= or name=."
             )
-        if self.attempt not in recorded:
-            self.job.claim(self.attempt, self._claim)
+        if self.attempt not in attempts.recorded_attempts:
+            self.job.claim(self.attempt, self.fit, self._claim)
             log.warning(
                 f"This attempt's record has vanished from {self.job.store}, and earlier checkpoints may have too. If "
                 "that is on a mount, the mount may be gone, and checkpoints will not outlive this machine."
@@ -324,9 +351,14 @@ class CheckpointManager:
     def _note_commit(self, name: CheckpointName, manifest: Manifest) -> None:
         if self._status_before.failing_since:
             log.warning(f"Saving works again: step {name.step} is committed.")
-        if has_diverged(manifest.summary) and not has_diverged(self._last_summary):
+        if has_diverged(manifest.summary) and not has_diverged(self.last_summary):
             log.warning(f"Weights at step {name.step} are NaN or infinite. The last finite checkpoint is kept.")
-        self._last_summary = manifest.summary
+        if manifest.summary.get("bad_buffers", 0) > self.last_summary.get("bad_buffers", 0) and self.last_summary:
+            log.warning(
+                f"More buffers, such as batch-norm statistics, are NaN or infinite at step {name.step}. The last "
+                "checkpoint before that is kept, and `lightning-preempt rewind` goes back to it."
+            )
+        self.last_summary = manifest.summary
         log.debug(f"Committed step {name.step} in {format_duration(self.status().upload_seconds)}.")
         self.job.note_manifest(name, manifest)
         if self._files:

@@ -34,7 +34,8 @@ class SaveRequest:
 class SavePolicy:
     """Says when a save is due, by steps, by time, or by what saves have cost this attempt.
 
-    `notice` is the platform's time from a signal to the kill, and the platform's name.
+    `attempts` counts those of this training, with this one. `notice` is the platform's time from a signal to the kill,
+    and the platform's name.
     """
 
     def __init__(
@@ -42,6 +43,7 @@ class SavePolicy:
         settings: Settings,
         step: int,
         trained_before: float,
+        attempts: int,
         notice: tuple[float, str] | None,
         request: SaveRequest | None = None,
     ) -> None:
@@ -51,6 +53,7 @@ class SavePolicy:
         self._interval = MIN_AUTOMATIC_SECONDS if self._is_automatic else settings.interval_seconds
         self._began = self._last_save_at = self._last_committed_at = self._last_step_at = time.monotonic()
         self._trained_before = trained_before
+        self._attempts = attempts
         self._last_saved_step = step
         self._saves = 0
         self._saving_seconds = 0.0
@@ -125,11 +128,11 @@ class SavePolicy:
             )
             self._notice = None
         if self._is_automatic:
-            self._adapt(status.upload_seconds, status.committed.attempt.number)
+            self._adapt(status.upload_seconds)
         return {"stall_seconds": self._stall_seconds, "durable_seconds": durable_seconds, "checkpoint_age_seconds": age}
 
-    def _adapt(self, upload_seconds: float, attempts: int) -> None:
-        lifetime = seconds_between_preemptions(self.trained_seconds, attempts)
+    def _adapt(self, upload_seconds: float) -> None:
+        lifetime = seconds_between_preemptions(self.trained_seconds, self._attempts)
         lost = slowdown(self._busy.seconds, self._busy.steps, self._idle.seconds, self._idle.steps)
         cost = self._stall_seconds + min(lost, upload_seconds)
         self._idle = _Pace()
@@ -145,7 +148,7 @@ class SavePolicy:
 
 
 def seconds_between_preemptions(trained_seconds: float, attempts: int) -> float:
-    """This job's own mean, with one made-up attempt of six hours so that a new job has an estimate too."""
+    """This training's own mean, with one made-up attempt of six hours so that a new one has an estimate too."""
     return (trained_seconds + _ASSUMED_SECONDS_BETWEEN_PREEMPTIONS) / attempts
 
 

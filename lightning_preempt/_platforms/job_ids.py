@@ -1,14 +1,24 @@
 """The key that stays the same when a platform retries a job, and the folder name that it maps to."""
 
+import enum
 import hashlib
 import os
 import re
 import sys
 from collections.abc import Mapping
-from contextlib import suppress
 from typing import NamedTuple
 
+from lightning_preempt._platforms import command, trials
+
 VARIABLE = "LIGHTNING_PREEMPT_JOB_ID"
+
+
+class Source(enum.Enum):
+    """Who has named the job."""
+
+    USER = enum.auto()
+    PLATFORM = enum.auto()
+    COMMAND = enum.auto()
 
 
 class JobId(NamedTuple):
@@ -16,6 +26,8 @@ class JobId(NamedTuple):
 
     value: str
     source: str
+    named_by: Source = Source.PLATFORM
+    formerly: str | None = None  # Of the job that versions up to 0.2 shared between this one and others.
 
 
 class _Platform(NamedTuple):
@@ -42,21 +54,42 @@ _PLATFORMS = [
     _Platform("AWS Batch", "AWS_BATCH_JOB_ID"),
     _Platform("torchrun", "TORCHELASTIC_RUN_ID"),
 ]
+# Under one exported ID, versions up to 0.2 did not tell these tasks apart.
+_FURTHER_TASKS = (
+    "AWS_BATCH_JOB_ARRAY_INDEX",
+    "PBS_ARRAY_INDEX",
+    "PBS_ARRAYID",
+    "AZ_BATCH_TASK_ID",
+    "JOB_COMPLETION_INDEX",
+)
 _UUID = re.compile(r"[0-9a-f]{8}(-[0-9a-f]{4}){3}-[0-9a-f]{12}")
 _PLAIN = re.compile(r"[A-Za-z0-9]([A-Za-z0-9._-]{0,198}[A-Za-z0-9_-])?")
 
 
-def detect(fallback: str | None = None) -> JobId | None:
-    """The job's ID, with that of the trial where there is one. `fallback` stands in for a job that has none."""
-    environment = {name: value.strip() for name, value in os.environ.items() if value.strip()}
-    chosen = JobId(environment[VARIABLE], VARIABLE) if VARIABLE in environment else None
+def detect() -> JobId:
+    """The job's ID, with that of the trial where there is one. Without any, the command names the job."""
+    environment = _environment()
+    chosen = JobId(environment[VARIABLE], VARIABLE, Source.USER) if VARIABLE in environment else None
     # These trials may be retried under another job of the platform, so that job's ID is no part of theirs.
     if trial := _ray_trial() or _sweep_run(environment):
-        return _join(chosen, trial)
+        return _join(chosen, trial)._replace(named_by=Source.PLATFORM)
     if chosen:
-        return _join(chosen, _array_task(environment), _hydra_job())
-    job = _platform_job(environment) or (JobId(fallback, "no job ID was found") if fallback else None)
-    return _join(job, _hydra_job()) if job else None
+        shared = _join(chosen, _array_task(environment), _hydra_job())
+        task = _further_task(environment)
+        return _join(shared, task)._replace(formerly=shared.value) if task else shared
+    if job := _platform_job(environment):
+        return _join(job, _hydra_job())
+    shared = _join(JobId("default", "no job ID was found", Source.COMMAND), _hydra_job())
+    if key := command.key():
+        own = JobId(key, "named by the script and its arguments", Source.COMMAND)
+        return _join(own, _hydra_job())._replace(formerly=shared.value)
+    return shared
+
+
+def scheduled_job() -> str | None:
+    """The platform's own ID, whatever names the job."""
+    found = _platform_job({name: value for name, value in _environment().items() if "TORCHELASTIC" not in name})
+    return found.value if found else None
 
 
 def folder_name(key: str) -> str:
@@ -69,7 +102,12 @@ def folder_name(key: str) -> str:
 
 def _join(*parts: JobId | None) -> JobId:
     found = [part for part in parts if part]
-    return JobId("-".join(part.value for part in found), " and ".join(part.source for part in found))
+    sources = " and ".join(part.source for part in found)
+    return JobId("-".join(part.value for part in found), sources, found[0].named_by)
+
+
+def _environment() -> dict[str, str]:
+    return {name: value.strip() for name, value in os.environ.items() if value.strip()}
 
 
 def _platform_job(environment: Mapping[str, str]) -> JobId | None:
@@ -105,6 +143,13 @@ def _array_task(environment: Mapping[str, str]) -> JobId | None:
     return None
 
 
+def _further_task(environment: Mapping[str, str]) -> JobId | None:
+    """The nodes of one torchrun are one training, and any of them may get rank 0. Azure ML runs on Azure Batch."""
+    if environment.get("GROUP_WORLD_SIZE", "1") != "1" or "AZUREML_RUN_ID" in environment or _array_task(environment):
+        return None
+    return next((JobId(f"task{environment[name]}", name) for name in _FURTHER_TASKS if name in environment), None)
+
+
 def _sweep_run(environment: Mapping[str, str]) -> JobId | None:
     if "WANDB_SWEEP_ID" in environment and "WANDB_RUN_ID" in environment:
         return JobId(f"{environment['WANDB_SWEEP_ID']}-{environment['WANDB_RUN_ID']}", "the W&B sweep's run")
@@ -112,14 +157,8 @@ def _sweep_run(environment: Mapping[str, str]) -> JobId | None:
 
 
 def _ray_trial() -> JobId | None:
-    # Ray's public functions warn or raise outside a trial, differently in each version.
-    with suppress(KeyError, AttributeError):
-        session = sys.modules["ray.train._internal.session"].get_session()
-        return JobId(f"{session.experiment_name}-{session.trial_id}", "the Ray trial")
-    with suppress(KeyError, AttributeError, RuntimeError):
-        context = sys.modules["ray.train.v2._internal.execution.context"].get_train_context()
-        return JobId(context.get_experiment_name(), "the Ray Train run's name")
-    return None
+    found = trials.ray_trial()
+    return JobId(*found) if found else None
 
 
 def _hydra_job() -> JobId | None:

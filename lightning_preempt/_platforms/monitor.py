@@ -7,7 +7,7 @@ import time
 
 from lightning_preempt._platforms import schedulers
 from lightning_preempt._platforms.notices import Poller
-from lightning_preempt._platforms.signals import Signals
+from lightning_preempt._platforms.signals import Signals, unclaimed
 
 
 class PreemptionLevel(enum.IntEnum):
@@ -16,7 +16,8 @@ class PreemptionLevel(enum.IntEnum):
     NONE = 0
     SAVE = 1
     REQUEUE = 2
-    STOP = 3  # Outranks REQUEUE, because `scancel` sends SIGTERM and must not be undone.
+    INTERRUPT = 3  # Ctrl+C. The job saves, and then raises KeyboardInterrupt as it would have.
+    STOP = 4  # Outranks REQUEUE, because `scancel` sends SIGTERM and must not be undone.
 
 
 class PreemptionMonitor:
@@ -26,13 +27,16 @@ class PreemptionMonitor:
         self.signals = Signals()
         self.poller = Poller(cloud) if cloud else None
         self._requeue_signal: int | None = None
+        self._stop_signals: list[int] = []
         self._notices_saved = 0
         self._heard = PreemptionLevel.NONE
         self._heard_at = math.inf
 
     def listen(self, requeue_signal: int | None) -> None:
         self._requeue_signal = requeue_signal
-        self.signals.listen([*schedulers.stop_signals(), *filter(None, [requeue_signal])])
+        self._stop_signals = [*schedulers.stop_signals(), *unclaimed("SIGHUP")]
+        self.signals.interrupt = None if signal.SIGINT in self._stop_signals else next(iter(unclaimed("SIGINT")), None)
+        self.signals.listen([*self._stop_signals, *filter(None, [requeue_signal, self.signals.interrupt])])
 
     def settle_handlers(self) -> None:
         """The script's set-up is over. If it has taken the warning for itself, as submitit does, it keeps that."""
@@ -42,8 +46,10 @@ class PreemptionMonitor:
         self.signals.reclaim(as_original=True)
 
     def level(self) -> PreemptionLevel:
-        if self.signals.has_received(signal.SIGTERM) or self.signals.has_received(signal.SIGINT):
+        if any(map(self.signals.has_received, self._stop_signals)):
             return PreemptionLevel.STOP
+        if self.signals.has_received(self.signals.interrupt):
+            return max(PreemptionLevel.INTERRUPT, self._heard)
         if self.signals.has_received(self._requeue_signal):
             return max(PreemptionLevel.REQUEUE, self._heard)
         is_save_wanted = self.poller and (self.poller.count > self._notices_saved or self.poller.is_imminent)

@@ -5,7 +5,9 @@ import signal
 import subprocess
 
 from lightning_preempt._log import log, printable
+from lightning_preempt._platforms import job_ids
 from lightning_preempt._platforms.notices import CLOUDS
+from lightning_preempt._processes import this_machine
 
 # The variable that shows a platform, its name, and its default seconds from the first signal to SIGKILL.
 _GRACE = [
@@ -32,9 +34,21 @@ def stop_signals() -> list[int]:
     return [signal.SIGTERM, *[signal.SIGINT] * takes_sigint]
 
 
-def sign_of_retry() -> str | None:
-    """The variable by which the platform says that this job has run before."""
-    return next((name for name, first in _TRIES.items() if os.environ.get(name, str(first)) != str(first)), None)
+def retries() -> tuple[int, str]:
+    """How often the platform says that this job has run before, and in which variable."""
+    counts = {name: os.environ.get(name, "").strip() for name in _TRIES}
+    found = [(int(count) - _TRIES[name], name) for name, count in counts.items() if count.isdecimal()]
+    return max(found, default=(0, ""))
+
+
+def allocation() -> str | None:
+    """The same for all that runs in one try of a scheduler's job. Without a count of tries, the machine tells."""
+    job = job_ids.scheduled_job()
+    if job is None:
+        return None
+    counts = [os.environ.get(name, "") for name in _TRIES]
+    has_count = "SLURM_JOB_ID" in os.environ or any(counts)
+    return " ".join([job, *counts, "" if has_count else this_machine()]).strip()
 
 
 def shortest_notice(cloud: str | None) -> tuple[float, str] | None:

@@ -1,15 +1,12 @@
 """Waiting for other ranks, without waiting for one that has died."""
 
-import socket
 import threading
 import time
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from typing import NamedTuple
-
-import psutil
 
 from lightning_preempt._errors import RankLostError
+from lightning_preempt._processes import Process
 from lightning_preempt._ranks.mailbox import Mailbox
 
 BEAT_SECONDS = 0.5
@@ -20,25 +17,6 @@ _STARTING = 0
 _LEFT = -1
 
 
-class Process(NamedTuple):
-    """Tells a process from one with the same ID on another machine, or in another container."""
-
-    host: str
-    pid: int
-    created: float
-
-    @classmethod
-    def this(cls) -> "Process":
-        process = psutil.Process()
-        return cls(socket.gethostname(), process.pid, process.create_time())
-
-    def find(self) -> psutil.Process | None:
-        with suppress(psutil.Error):
-            if self.host == socket.gethostname() and (found := psutil.Process(self.pid)).create_time() == self.created:
-                return found
-        return None
-
-
 class Peers:
     """Watches a rank on this machine by its process, and any other by its beats in the rendezvous store."""
 
@@ -46,14 +24,14 @@ class Peers:
         self._mailbox = mailbox
         self._rank = rank
         self._seconds = seconds
-        self._local: dict[int, psutil.Process] = {}
+        self._local: dict[int, Process] = {}
         self._has_left = threading.Event()
         self._beats = _STARTING
         mailbox.put(f"beat{rank}", _STARTING)
 
     def introduce(self, processes: Sequence[Process]) -> None:
-        self._local = {rank: found for rank, process in enumerate(processes) if (found := process.find())}
-        self._local[self._rank] = psutil.Process()
+        self._local = {rank: process for rank, process in enumerate(processes) if process.is_local}
+        self._local[self._rank] = Process.this()
 
     def beat(self) -> None:
         self._beats += 1
@@ -88,15 +66,8 @@ class Peers:
             silence[rank] = beat, missed + 1 if beat == last != _STARTING else 0
             if beat == _LEFT:
                 return f"Rank {rank} has left the fit"
-            if rank in self._local and not _is_alive(self._local[rank]):
+            if rank in self._local and not self._local[rank].is_alive():
                 return f"Rank {rank} has died"
             if rank not in self._local and silence[rank][1] >= MISSED_BEATS:
                 return f"Rank {rank} has given no sign of life for {MISSED_BEATS * BEAT_SECONDS:.0f} s"
         return None
-
-
-def _is_alive(process: psutil.Process) -> bool:
-    try:
-        return bool(process.is_running() and process.status() != psutil.STATUS_ZOMBIE)
-    except psutil.NoSuchProcess:
-        return False

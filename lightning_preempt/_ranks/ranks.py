@@ -13,9 +13,10 @@ import torch.distributed as dist
 from numpy.typing import NDArray
 
 from lightning_preempt._errors import PreemptError, RankLostError
+from lightning_preempt._processes import Process
 from lightning_preempt._ranks.mailbox import Mailbox
 from lightning_preempt._ranks.meetings import MeetingPoint
-from lightning_preempt._ranks.peers import Peers, Process
+from lightning_preempt._ranks.peers import Peers
 
 T = TypeVar("T")
 R = TypeVar("R")

@@ -6,13 +6,13 @@ from collections.abc import Callable
 from typing import NamedTuple
 
 from lightning_preempt._collector import gc_paused
-from lightning_preempt._errors import PreemptError
+from lightning_preempt._errors import PreemptError, StoreError
 from lightning_preempt._manager.manager import CheckpointManager
-from lightning_preempt._manager.policy import SavePolicy
+from lightning_preempt._manager.policy import RETRY_SECONDS, SavePolicy
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
 from lightning_preempt._ranks.ranks import LONG_WAIT_SECONDS, Ranks
 from lightning_preempt._session.decision import Action, Agreement, Occasion, decide
-from lightning_preempt._session.places import END, Places
+from lightning_preempt._session.places import Places
 from lightning_preempt._session.resume_check import ResumeCheck
 from lightning_preempt._session.standby import Standby
 from lightning_preempt._session.state import TrainingState
@@ -48,6 +48,7 @@ class RunningAttempt:
         monitor: PreemptionMonitor,
         grace_seconds: float | None,
     ) -> None:
+        self.began = time.monotonic()
         self.manager = manager
         self.policy = policy
         self.check = check
@@ -63,6 +64,8 @@ class RunningAttempt:
         self._seconds_since_chance = math.inf  # To meet before a step.
         self._validation_began: float | None = None
         self._validation_seconds = _UNKNOWN_SECONDS
+        self._retry_at = 0.0  # Of a last save that fails.
+        self._can_end_again = False
         self._has_recorded_end = False
 
     def on_boundary(self, where: Boundary) -> Stop | None:
@@ -93,12 +96,12 @@ class RunningAttempt:
 
     def record_preemption(self) -> str:
         """Returns the message to exit with."""
-        self.record_end("preempted")
+        self.record_end("interrupted" if self._monitor.level() is PreemptionLevel.INTERRUPT else "preempted")
         status = self.manager.status()
         newest = (
             f"Step {status.committed.step} is committed." if status.committed else "This attempt has committed nothing."
         )
-        return f"The last save failed. {newest}" if status.failure else newest
+        return f"The last save failed. {newest}" if status.failure and status.is_store_failing else newest
 
     def close(self) -> None:
         if self.standby:
@@ -112,10 +115,11 @@ class RunningAttempt:
         self._end_validation()
         self._places.advance(where)
         self._saved_place = self._saved_place or self._places.current
-        if where.kind is BoundaryKind.END:
-            self._ranks.skip_to(END)
+        is_at_end = where.kind in (BoundaryKind.LAST, BoundaryKind.END)
+        if is_at_end:
+            self._ranks.skip_to(self._places.current)
             self._ranks.maximum([], LONG_WAIT_SECONDS)  # A rank may be exporting the model.
-        if where.kind is BoundaryKind.END or (self._places.has_stepped and not where.is_accumulating):
+        if is_at_end or (self._places.has_stepped and not where.is_accumulating):
             self._state.end_first_step()
             self.check.conclude()
 
@@ -132,7 +136,7 @@ class RunningAttempt:
                 standby.start()
 
     def _is_meeting(self, occasion: Occasion, *, can_save: bool) -> bool:
-        if occasion is Occasion.END:
+        if occasion >= Occasion.LAST:
             return True
         if occasion is Occasion.STEP:
             # After a slow step the ranks always meet: the wait costs nothing, and one more step could cost the save.
@@ -161,6 +165,8 @@ class RunningAttempt:
                 self._monitor.hear(PreemptionLevel(agreed.level))
             match decide(agreed):
                 case Action.WAIT:
+                    if not self.manager.is_saving:
+                        time.sleep(_POLL_SECONDS)
                     self.manager.wait(_POLL_SECONDS)
                     continue
                 case Action.CANCEL:
@@ -169,10 +175,12 @@ class RunningAttempt:
                 case Action.SAVE_LAST:
                     self._save(agreed)()
                     has_made_last_save = True
+                    self._retry_at = time.monotonic() + min(RETRY_SECONDS, max(1.0, (time.monotonic() - began) / 2))
                     continue
                 case Action.SAVE:
                     self.policy.request.is_open = False  # A request from here on is for a later state.
-                    self._save(agreed, is_routine=not agreed.level)()
+                    self._save(agreed, is_routine=not agreed.level and occasion is not Occasion.LAST)()
+                    self._can_end_again = occasion is Occasion.LAST
                 case Action.STAND_BY:
                     is_due = agreed.is_time_due or agreed.is_step_due
                     self.standby = Standby(
@@ -195,7 +203,7 @@ class RunningAttempt:
         began = time.monotonic()
         place = self._places.current
         hooks = self._training.hooks()
-        state = self._state.capture(hooks, is_final=agreed.occasion == Occasion.END)
+        state = self._state.capture(hooks, is_final=agreed.occasion >= Occasion.LAST)
         summary: Summary = {
             "step": agreed.step,  # A rank may have skipped an update, and all must give the checkpoint one name.
             "epoch": self._training.epoch,
@@ -248,6 +256,9 @@ class RunningAttempt:
             is_far_from_durable=status.is_saving and (status.is_store_failing or not status.is_half_stored),
             is_store_failing=status.is_store_failing,
             has_failed=has_failed,
+            is_outage=isinstance(status.failure, StoreError),
+            is_retry_due=time.monotonic() >= self._retry_at,
+            can_end_again=self._can_end_again,
             is_fatal=self.manager.fatal_error(status) is not None,
         )
 
@@ -269,4 +280,4 @@ class RunningAttempt:
 def _occasion(where: Boundary) -> Occasion:
     if where.kind is BoundaryKind.BATCH:
         return Occasion.WINDOW if where.is_accumulating else Occasion.STEP
-    return Occasion.END if where.kind is BoundaryKind.END else Occasion.VALIDATION
+    return Occasion[where.kind.name]

@@ -14,6 +14,7 @@ class Occasion(enum.IntEnum):
     STEP = enum.auto()  # Before the first batch of an optimizer step.
     WINDOW = enum.auto()  # Before a later batch of it.
     VALIDATION = enum.auto()
+    LAST = enum.auto()  # Before the script's own hooks at the end of training.
     END = enum.auto()
 
 
@@ -32,7 +33,10 @@ class Agreement(NamedTuple):
     is_far_from_durable: int = False  # Of the save that is running.
     is_store_failing: int = False
     has_failed: int = False  # Of the last save that ended.
+    is_outage: int = False  # And through the store's fault.
+    is_retry_due: int = False
     is_fatal: int = False
+    can_end_again: int = False  # There is a save from before the hooks at the end.
     waited_ms: int = 0  # At this meeting.
     has_made_last_save: int = False  # Likewise.
 
@@ -64,6 +68,12 @@ class Action(enum.Enum):
 
 
 def decide(agreed: Agreement) -> Action:
+    if agreed.occasion == Occasion.END and agreed.must_stop and agreed.can_end_again:
+        # What those hooks have written goes with the machine, so the training must not count as finished.
+        if agreed.is_saving:
+            return Action.CANCEL if agreed.has_made_last_save else Action.WAIT
+        if agreed.has_made_last_save or not agreed.has_failed:
+            return Action.STOP
     if agreed.has_made_last_save:
         return Action.WAIT if agreed.is_saving else _leave(agreed)
     is_uploading = agreed.is_saving and not agreed.is_store_failing  # Training does not wait for a failing store.
@@ -79,6 +89,8 @@ def decide(agreed: Agreement) -> Action:
             return Action.GO_ON
         case _ if agreed.must_stop:
             return _save_and_leave(agreed)
+        case Occasion.LAST:
+            return Action.WAIT if is_uploading else Action.SAVE if agreed.can_save else Action.GO_ON
         case Occasion.VALIDATION:
             is_patient = agreed.waited_ms < max(1000, agreed.validation_ms / 10)
             return Action.WAIT if is_uploading and is_patient else Action.STAND_BY
@@ -98,4 +110,6 @@ def _save_and_leave(agreed: Agreement) -> Action:
 def _leave(agreed: Agreement) -> Action:
     if agreed.must_stop:
         return Action.STOP
+    if agreed.is_outage and not agreed.is_fatal:
+        return Action.SAVE_LAST if agreed.is_retry_due else Action.WAIT
     return Action.FAIL if agreed.has_failed else Action.FINISH

@@ -1,144 +1,175 @@
-"""Tells whether a checkpoint is this training's. One job ID often covers several: folds, stages, trials."""
+"""What tells one training from another. One job ID often covers several: folds, stages, trials."""
 
 import os
+import re
+from collections.abc import Mapping
 from typing import TypedDict
 
 import torch
 
-from lightning_preempt._errors import ConfigurationError, IncompatibleCheckpointError
 from lightning_preempt._io.fragments import whole_shape
-from lightning_preempt._io.keys import KEY
-from lightning_preempt._io.reader import Checkpoint
-from lightning_preempt._log import listed, printable
-from lightning_preempt._session.training import Outline, Training
+from lightning_preempt._platforms import command, schedulers
+from lightning_preempt._session.training import Limits, Outline
 from lightning_preempt._settings import Settings
 from lightning_preempt._state.description import (
     Description,
+    Edit,
     describe_numbers,
+    describe_values,
     differences,
+    is_close,
 )
-from lightning_preempt._state.weights import Model
+from lightning_preempt._state.weights import Weights
 from lightning_preempt._values.arrays import is_array
+from lightning_preempt._values.digest import digest
 
-_FIX = "If this is another training, give it its own name=."
 _MAX_WEIGHTS_SAMPLED = 64
+_SHAPES = "the digest of the model's shapes"
+_LEFT_OUT_BY_FORMAT_2 = re.compile(r"secret|passw|credential|(^|[_.])(token|key)$", re.IGNORECASE)
 
 
-class RunConditions(TypedDict):
-    """What should stay the same for a resume to be exact."""
+class Place(TypedDict):
+    """In the script: after which training, and with which checkpoint if that one had finished."""
 
-    seed: int
-    threads: int
+    after: int | None
+    checkpoint: str | None
 
 
-class IdentityRecord(RunConditions, total=False):
-    """What every checkpoint stores of its training. Format 1 has nothing from `is_seeded` on."""
+class Identity(TypedDict, total=False):
+    """Each checkpoint holds one, and each attempt's record a shorter form. What either side lacks is not compared."""
 
     parameters: dict[str, str]
-    hyperparameters: dict[str, str]
+    hyperparameters: Description
+    seed: int
+    threads: int
+    # From format 2 on:
     is_seeded: bool
     starting_weights: list[float]
-    optimizers: dict[str, str]
     ranks: int
+    # From format 3 on:
+    settings: Description
+    data: Description
+    method: Description
+    limits: Limits
+    numbers: dict[str, str]
+    trial: Description | None  # Its parameters, if a study has suggested them.
+    place: Place
+    job: str  # Its own ID, also where it goes on in the folder of an earlier version's.
+    command: str
+    allocation: str | None
 
 
-def run_conditions() -> RunConditions:
-    """Call before a restore changes the seed."""
-    return {"seed": torch.initial_seed(), "threads": torch.get_num_threads()}
+def run_conditions() -> Identity:
+    """Call before a restore changes the seed. Torch seeds itself with 64 random bits, and people choose small ones."""
+    seed = torch.initial_seed()
+    is_seeded = "PL_GLOBAL_SEED" in os.environ or seed < 1 << 32
+    return {"seed": seed, "is_seeded": is_seeded, "threads": torch.get_num_threads()}
 
 
-def is_seeded() -> bool:
-    """Torch seeds itself with 64 random bits, and people choose small numbers."""
-    return "PL_GLOBAL_SEED" in os.environ or torch.initial_seed() < 1 << 32
+def identify(outline: Outline, settings: Settings, conditions: Identity, ranks: int) -> Identity:
+    """Without the model's parameters."""
+    return {
+        **conditions,
+        "hyperparameters": outline.hyperparameters,
+        "ranks": ranks,
+        "settings": outline.settings,
+        "data": outline.data,
+        "method": outline.method,
+        "limits": outline.limits,
+        "numbers": outline.numbers,
+        "trial": None if settings.trial is None else dict(describe_values(settings.trial, "the trial's ")),
+        "job": settings.job_id.value,
+        "command": command.digest(),
+        "allocation": schedulers.allocation(),
+    }
 
 
-def describe_weights(model: Model) -> list[float]:
-    parameters = [each for each in model.parameters().values() if is_array(each)]
-    return describe_numbers(parameters[:: 1 + len(parameters) // _MAX_WEIGHTS_SAMPLED])
+def with_parameters(identity: Identity, parameters: Weights) -> Identity:
+    shapes = {name: _shape(each) for name, each in parameters.items()}
+    return {**identity, "parameters": shapes, "starting_weights": describe_weights(parameters)}
 
 
-class TrainingIdentity:
-    """Taken before anything is restored, so that every attempt describes the model at the same moment."""
+def shortened(identity: Identity) -> Identity:
+    shapes = identity.get("parameters")
+    if shapes is None or _SHAPES in shapes:
+        return identity
+    return {**identity, "numbers": {}, "parameters": {_SHAPES: f"{digest(ascii(sorted(shapes.items()))):016x}"[:8]}}
 
-    def __init__(
-        self, training: Training, outline: Outline, settings: Settings, conditions: RunConditions, ranks: int
-    ) -> None:
-        self._training = training
-        self._is_strict = outline.is_strict
-        self._settings = settings
-        self._stored_data: Description = {}  # As the loaders of the resumed checkpoint were last made.
-        self.stored: IdentityRecord | None = None  # Of that checkpoint.
-        self.record: IdentityRecord = {
-            "parameters": {name: _shape(each) for name, each in training.model.parameters().items()},
-            "hyperparameters": outline.hyperparameters,
-            "seed": conditions["seed"],
-            "threads": conditions["threads"],
-            "is_seeded": is_seeded(),
-            "starting_weights": describe_weights(training.model),
-            "ranks": ranks,
+
+def describe_weights(parameters: Weights) -> list[float]:
+    arrays = [each for each in parameters.values() if is_array(each)]
+    return describe_numbers(arrays[:: 1 + len(arrays) // _MAX_WEIGHTS_SAMPLED])
+
+
+def is_seeded_alike(before: Identity, now: Identity) -> bool:
+    return "seed" in before and before["seed"] == now["seed"]
+
+
+def has_same_start(before: Identity, now: Identity) -> bool:
+    weights = before.get("starting_weights")
+    return bool(weights and "starting_weights" in now and is_close(weights, now["starting_weights"]))
+
+
+def edits(before: Identity, now: Identity) -> list[Edit]:
+    """The differences in what is trained, on what, and with which settings."""
+    if "hyperparameters" not in before:
+        return []
+    hyperparameters = now["hyperparameters"]
+    if "limits" not in before:
+        recorded = before["hyperparameters"]
+        hyperparameters = {
+            n: v for n, v in hyperparameters.items() if n in recorded or not _LEFT_OUT_BY_FORMAT_2.search(n)
         }
+    found = differences(before["hyperparameters"], hyperparameters)
+    found += differences(
+        before.get("trial") or {}, now["trial"] or {}, in_both=not (before.get("trial") and now["trial"])
+    )
+    if "parameters" in now:
+        found += differences(before["parameters"], now["parameters"])
+    if before.get("is_seeded") and now["is_seeded"] and before["seed"] != now["seed"]:
+        found.append(Edit("the seed", str(before["seed"]), str(now["seed"])))
+    if before.get("ranks") == now["ranks"]:  # Scripts scale their rate, and shard their data, by the number of ranks.
+        found += differences(before.get("settings", {}), now["settings"], in_both=True)
+        found += data_edits(before.get("data", {}), now["data"], by_content=is_seeded_alike(before, now))
+    return _without_limits(found, before, now)
 
-    def check_is_job(self, checkpoint: Checkpoint) -> None:
-        if not (isinstance(checkpoint.state, dict) and KEY in checkpoint.state):
-            raise ConfigurationError(
-                f"{printable(self._settings.job_url)} was written by ShardedCheckpointIO and is not a job. Choose "
-                "another dirpath or job_id, and pass this one as ckpt_path."
-            )
 
-    def check_model(self, checkpoint: Checkpoint) -> None:
-        ours = checkpoint.state[KEY]
-        self.stored = ours["identity"]
-        self._stored_data = self._training.data.description_in(ours["data"])
-        changes = differences(ours["identity"]["parameters"], self.record["parameters"])
-        if changes and self._is_strict:
-            raise IncompatibleCheckpointError(
-                f"The checkpoint of {self._settings.label} is of a different model: {listed(changes)}. {_FIX}"
-            )
+def method_edits(before: Identity, now: Identity) -> list[Edit]:
+    """The differences that a user may make to an interrupted training without meaning another, as by fixing a bug."""
+    found = differences(before.get("method", {}), now["method"], in_both=True)
+    is_resized = before.get("ranks") != now["ranks"]
+    return [edit for edit in _without_limits(found, before, now) if not is_resized or edit.was is None]
 
-    @property
-    def is_seeded(self) -> bool:
-        """A large seed looks like none, until a second launch has it too."""
-        return self.record["is_seeded"] or bool(self.stored and self.stored["seed"] == self.record["seed"])
 
-    def note_optimizers(self) -> None:
-        self.record["optimizers"] = self._training.optimizers.description
+def limit_edits(before: Identity, now: Identity) -> list[Edit]:
+    return differences(_as_text(before.get("limits", {})), _as_text(now["limits"]), in_both=True)
 
-    def changed_hyperparameters(self) -> list[str]:
-        return differences(self.stored["hyperparameters"], self.record["hyperparameters"]) if self.stored else []
 
-    def edited_hyperparameters(self) -> list[str]:
-        """Only their names."""
-        now = self.record["hyperparameters"]
-        before = self.stored["hyperparameters"] if self.stored else now
-        return [name for name in {**before, **now} if before.get(name) != now.get(name)]
+def lowered_limits(before: Identity, now: Identity, reached: Mapping[str, float]) -> list[Edit]:
+    """But for those that a finished training had not `reached` anyway."""
+    lowered = []
+    for edit in limit_edits(before, now):
+        old = before["limits"][edit.name]
+        new = now["limits"][edit.name]
+        if new is not None and (old is None or new < old) and new < reached.get(edit.name, new + 1):
+            lowered.append(edit)
+    return lowered
 
-    def other_changes(self) -> list[str]:
-        """In the optimizers' settings, the data, and the seed of a script that seeds itself."""
-        stored = self.stored
-        now = self.record
-        if not stored or "ranks" not in stored:
-            return []
-        seeded = stored["is_seeded"] and now["is_seeded"]
-        other_seed = [f"the seed was {stored['seed']} and is {now['seed']}"] * (
-            seeded and stored["seed"] != now["seed"]
-        )
-        if stored["ranks"] != now["ranks"]:
-            return other_seed  # Scripts scale their rate, and shard their data and weights, by the number of ranks.
-        # What a load hook has set, `configure_optimizers` may have read.
-        loaded = {str(place.get()) for place in self._training.objects().changes() if type(place.get()) is float}
-        settings = {name: text for name, text in now["optimizers"].items() if text not in loaded}
-        changes = differences(stored["optimizers"], settings, in_both=True)
-        data = self._training.data.description
-        lengths = {name: text for name, text in data.items() if name.startswith("the length")}
-        changes += differences(self._stored_data, data if seeded else lengths, in_both=True)
-        return other_seed + changes
 
-    def refusal(self, changes: list[str]) -> IncompatibleCheckpointError:
-        return IncompatibleCheckpointError(
-            f"Nothing would be trained: {self._settings.label} has finished, and was another training: "
-            f"{listed(changes)}. To train this one, give it its own name=. To use the finished one, run "
-            "`lightning-preempt export`."
-        )
+def data_edits(before: Description, now: Description, *, by_content: bool) -> list[Edit]:
+    """A script that is not seeded may draw its data anew at each launch."""
+    sure = {name: value for name, value in now.items() if name.startswith("the ") or isinstance(value, dict)}
+    return differences(before, now if by_content else sure, in_both=True)
+
+
+def _without_limits(found: list[Edit], before: Identity, now: Identity) -> list[Edit]:
+    """A module often keeps the number of epochs, for its schedule."""
+    limits = {(edit.was, edit.now) for edit in limit_edits(before, now)}
+    return [edit for edit in found if (edit.was, edit.now) not in limits]
+
+
+def _as_text(limits: Limits) -> dict[str, str]:
+    return {name: str(limit) for name, limit in limits.items()}
 
 
 def _shape(parameter: torch.Tensor) -> str:

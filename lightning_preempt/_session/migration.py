@@ -3,6 +3,8 @@
 from lightning_preempt._io.keys import KEY, OUTPUTS_KEY, StateTree
 
 _MOVED = ("optimizer_layout", "dtypes", "start_effects", "should_stop", "configured_accumulation")
+# The settings of torch's schedulers that stepping leaves alone.
+_OF_SCHEDULERS = ("T_max", "T_0", "total_steps", "total_iters", "step_size", "gamma", "eta_min", "patience", "factor")
 
 
 def migrate(checkpoint: StateTree) -> None:
@@ -12,7 +14,9 @@ def migrate(checkpoint: StateTree) -> None:
         return
     optimizers = {**old.get("optimizers", {}), "layout": old["optimizer_layout"]}
     optimizers.update({key: old[key] for key in ("dtypes", "start_effects") if key in old})
+    optimizers["configured"] = {} if optimizers.get("setup") else {"settings": _configured(checkpoint, old)}
     checkpoint[KEY] = {
+        "splits": {},
         "restructured": {},
         "weights": {},
         **{key: value for key, value in old.items() if key not in _MOVED},
@@ -20,6 +24,23 @@ def migrate(checkpoint: StateTree) -> None:
         "optimizers": optimizers,
         "cut_short": old["cut_short"] and _place_in_training(old, old["cut_short"], outputs),
     }
+
+
+def _configured(checkpoint: StateTree, old: StateTree) -> dict[str, str]:
+    """What can be told of how the script set up its optimizers. Format 1 recorded nothing for that purpose."""
+    found = {}
+    for index, state in enumerate(checkpoint.get("lr_schedulers", ())):
+        found.update({f"lr_schedulers.{index}.{key}": str(state[key]) for key in _OF_SCHEDULERS if key in state})
+    found = {name: text for name, text in found.items() if name not in old.get("start_effects", {})}
+    if "optimizers" in old["identity"]:
+        return {**found, **old["identity"]["optimizers"]}
+    hyperparameters = set(old["identity"]["hyperparameters"].values())
+    for index, state in enumerate(checkpoint.get("optimizer_states", ())):
+        for at, group in enumerate(state.get("param_groups", ())):
+            known = (key for key, value in group.items() if type(value) is float and str(value) in hyperparameters)
+            keys = {*known, *group.keys() & {"initial_lr", "max_lr"}}
+            found.update({f"optimizers.{index}.param_groups.{at}.{key}": str(float(group[key])) for key in keys})
+    return found
 
 
 def _place_in_training(old: StateTree, progress: StateTree, outputs: StateTree) -> StateTree:

@@ -3,6 +3,7 @@
 from lightning_preempt._session.training import Boundary, BoundaryKind
 
 END = 1 << 60
+_AT_THE_END = {BoundaryKind.LAST: END - 1, BoundaryKind.END: END}
 _PLACES_IN_WINDOW = 1 << 24
 
 
@@ -24,7 +25,7 @@ class Places:
             self._batches_in_window = self._batches_in_window + 1 if where.is_accumulating else 0
         self._batch = where.batch
         within = 2 * self._batches_in_window + (where.kind is BoundaryKind.BATCH)
-        self.current = END if where.kind is BoundaryKind.END else self._windows * _PLACES_IN_WINDOW + within
+        self.current = _AT_THE_END.get(where.kind, self._windows * _PLACES_IN_WINDOW + within)
 
     @property
     def has_stepped(self) -> bool:

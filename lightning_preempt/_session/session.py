@@ -3,6 +3,7 @@
 import time
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
+from functools import cached_property
 from typing import Literal
 
 from lightning_preempt._artifacts.restorer import ArtifactRestorer
@@ -10,7 +11,7 @@ from lightning_preempt._errors import PreemptError, SupersededError
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._io.sharded import ShardedIO
-from lightning_preempt._log import log
+from lightning_preempt._log import listed, log
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import SavePolicy, SaveRequest
 from lightning_preempt._platforms import notices
@@ -19,19 +20,21 @@ from lightning_preempt._platforms.schedulers import shortest_notice
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._session import messages
 from lightning_preempt._session.attempt import RunningAttempt
-from lightning_preempt._session.identity import TrainingIdentity, run_conditions
-from lightning_preempt._session.migration import migrate
+from lightning_preempt._session.identity import run_conditions, shortened
+from lightning_preempt._session.rerun import Rerun
 from lightning_preempt._session.resume_check import ResumeCheck
 from lightning_preempt._session.safety_net import SafetyNet
-from lightning_preempt._session.sequence import PlaceInSequence
 from lightning_preempt._session.state import Report, TrainingState
 from lightning_preempt._session.supervisor import Supervisor
 from lightning_preempt._session.training import Boundary, BoundaryKind, Launcher, Training
 from lightning_preempt._session.warm_start import load_if_ours
 from lightning_preempt._settings import Settings
-from lightning_preempt._store.job import AttemptStart
+from lightning_preempt._state.description import Edit
+from lightning_preempt._state.splits import Splits
+from lightning_preempt._store.job import AttemptStart, Job
 from lightning_preempt._store.manifest import Summary
 from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.store import Store
 from lightning_preempt._values.objects import ScriptClasses
 
 UPLOAD_GRACE_SECONDS = 10.0  # After Ctrl+C or an exception.
@@ -45,8 +48,7 @@ class Session:
     """
 
     # From `auto_resume` on.
-    _identity: TrainingIdentity
-    _sequence: PlaceInSequence
+    _rerun: Rerun
     _artifacts: ArtifactRestorer
     _state: TrainingState
 
@@ -56,7 +58,6 @@ class Session:
         self._training = training
         self._io = io
         self._ranks = ranks
-        self._launcher = launcher
         self._began = time.monotonic()
         self._conditions = run_conditions()
         self._save_request = SaveRequest()
@@ -83,46 +84,66 @@ class Session:
         self._io.connect(self._ranks)
         self._manager = CheckpointManager(self.settings, self._io, self._ranks)
 
+    def has_earlier_attempt(self) -> bool:
+        """For rank 0. One under the ID that an earlier version gave the job counts too."""
+        settings = self.settings
+        former = replace(
+            settings, job_id=settings.job_id._replace(value=settings.job_id.formerly or settings.job_id.value)
+        )
+        stores = (Store.open(url, settings.storage_options) for url in {settings.job_url, former.job_url})
+        return any(Job(store).recorded_attempts() for store in stores)
+
     def auto_resume(self, warm_start: object = None) -> Checkpoint | None:
         """Finds, verifies and returns this training's newest valid checkpoint, and brings back the run's local files.
 
         Without one, it returns `warm_start` if that is the URL of one of ours. The driver then loads the result.
         """
         training = self._training
-        manager = self.manager
-        settings = self.settings
         ranks = self._ranks
-        outline = training.outline()
-        self._identity = TrainingIdentity(training, outline, settings, self._conditions, ranks.size)
-        self._sequence = PlaceInSequence(training, outline, settings, ranks, self._identity.record, self._launcher)
+        sources = training.artifact_sources()
+        rerun = self._rerun = Rerun(training, self.settings, self._conditions, ranks)
+        if rerun.settings.job_url != self.settings.job_url:
+            self.manager.job.store.delete_if_empty()
+            self._manager = CheckpointManager(rerun.settings, self._io, ranks)
+        settings = self.settings = rerun.settings
+        manager = self.manager
         self._classes = training.classes()
         target = LoadTarget(training.templates(), self._classes)
-        checkpoint = manager.load_latest(self._sequence.number, target, self._sequence.goes_on_from)
+        checkpoint = manager.load_latest(rerun.choice.number, target, rerun.choice.goes_on_from)
+        if warm_start and ranks.on_first(lambda: rerun.prefers_handed_in(warm_start, checkpoint)) and checkpoint:
+            checkpoint = None
+            manager.discard_loaded()
         if checkpoint and manager.search.name:
-            self._identity.check_is_job(checkpoint)
-            migrate(checkpoint.state)
-            self._identity.check_model(checkpoint)
-            self._sequence.note_checkpoint(manager.search.name)
+            rerun.note_loaded(checkpoint, manager.search.name, manager.search.history)
             self._summary = checkpoint.manifest.summary
             self._spread_safety_net(checkpoint, manager.search.name)
+            self._put_back_splits(checkpoint)
 
-        sources = training.artifact_sources() if settings.sync_artifacts else {}
         self._artifacts = ArtifactRestorer(sources, settings, manager.job)
         self._artifacts.restore(checkpoint, ranks)
         if ranks.rank == 0:
-            messages.report_start(settings, manager, checkpoint, warm_start, self._identity.is_seeded)
+            messages.report_start(settings, manager, rerun.choice, warm_start)
+            if not rerun.is_seeded:
+                log.warning(messages.UNSEEDED)
 
         is_warm_start = checkpoint is None
         checkpoint = checkpoint or load_if_ours(warm_start, settings, self._io, ranks, target)
         is_resuming = bool(checkpoint and KEY in checkpoint.state)
-        self._state = TrainingState(training, ranks, self._identity.record, is_resuming=is_resuming)
+        if checkpoint and is_resuming and is_warm_start:
+            rerun.note_loaded(checkpoint, None, manager.search.history)
+            if not rerun.is_seeded:  # Otherwise other subsets are what the user wants of this fork.
+                self._put_back_splits(checkpoint)
+        self._state = TrainingState(training, ranks, rerun.now, self._splits.parts, is_resuming=is_resuming)
         if checkpoint:
-            if is_resuming:
-                migrate(checkpoint.state)
-            training.accept(checkpoint.state, is_warm_start=is_warm_start)
+            training.accept(checkpoint.state, rerun.resume(is_warm_start=is_warm_start))
             if is_resuming:
                 self._state.expect(checkpoint.state)
         return checkpoint
+
+    @property
+    def has_to_end(self) -> bool:
+        """Whether the checkpoint that is resumed was taken before the training had finished."""
+        return bool(self._summary) and not self._summary.get("finished")
 
     def after_load(self) -> None:
         """The script's load hooks have run."""
@@ -138,21 +159,24 @@ class Session:
 
     def begin(self, *, trains_on: bool = True) -> None:
         """After the start hooks: puts the state back, goes to the position in the data, and claims the job."""
-        report = self._state.restore(trains_on=trains_on)
-        identity = self._identity
-        identity.note_optimizers()
-        is_last = not any(name.fit > self._sequence.number for name in self.manager.search.history.candidates())
-        if is_last and not trains_on:
-            changes = self._ranks.on_first(lambda: identity.changed_hyperparameters() + identity.other_changes())
-            if changes:
-                raise identity.refusal(changes)
-        elif self._ranks.rank == 0:
-            messages.report_changes(identity)
+        rerun = self._rerun
+        ranks = self._ranks
+        report = self._state.restore(rerun.edited_numbers(), trains_on=trains_on)
+        edits: list[Edit] = []
         if report:
-            messages.report_resume(self._training, self._ranks, report, identity, self._classes, trains_on=trains_on)
+            if self.manager.search.name and rerun.before.get("ranks") == ranks.size:
+                rerun.refuse_other_split(self._training.data.split_otherwise())
+            rerun.require_same_work(trains_on=trains_on)
+            edits = list(dict.fromkeys(rerun.early_edits() + rerun.data_edits() + report.edits))
+            if ranks.rank == 0 and trains_on:
+                messages.report_edits([edit for edit in edits if edit.name != "the seed"], self._training.step)
+            identities = rerun.before, rerun.now
+            messages.report_resume(self._training, ranks, report, identities, self._classes, trains_on=trains_on)
         self._classes = None
         if trains_on:  # Only now, so that a launch which fails to restore cannot stop a healthy one.
-            self._claim(report)
+            self._claim(report, edits)
+        elif self._summary and ranks.rank == 0:
+            messages.report_nothing_to_train(self.settings)
 
     def boundary(self, where: Boundary) -> None:
         """Saves if that is due. After a preemption, it raises `SystemExit`."""
@@ -160,7 +184,7 @@ class Session:
         if stop:
             self.supervisor.stop(*stop)
         if where.kind is BoundaryKind.END:
-            self._sequence.note_finished()
+            self._rerun.note_finished(self.manager.status().committed)
 
     def close_window_early(self) -> None:
         """This batch ends its accumulation window, and another rank's may go on."""
@@ -190,16 +214,33 @@ class Session:
         if self._safety_net and error:
             self._safety_net.note(error, self._training.step, self.manager.status().committed)
         if self.attempt and error:
-            self._sequence.note_failure(error)
+            self._rerun.note_failure(error)
             # The type alone, since a message may hold a secret.
             self.attempt.record_end(_OUTCOMES.get(type(error), f"failed with {type(error).__name__}"))
         if isinstance(error, SystemExit | KeyboardInterrupt):
+            return
+        if self.monitor.level() is PreemptionLevel.INTERRUPT:
+            if error is None:  # It came after the last boundary.
+                raise KeyboardInterrupt
             return
         # Either the signal came after the last boundary, or it took away a rank or a process that this one needed.
         if self.supervisor.is_stopping or self.monitor.level() is PreemptionLevel.STOP:
             if error and not self.supervisor.is_stopping:
                 log.warning(f"Training failed after the signal, with {error!r}.")
             raise SystemExit(self.settings.exit_code) from None
+
+    @cached_property
+    def _splits(self) -> Splits:
+        return Splits(self._training.data.roots(), self._training.baseline.scope)
+
+    def _put_back_splits(self, checkpoint: Checkpoint) -> None:
+        put_back, leaking = self._splits.put_back(checkpoint.state[KEY]["splits"])
+        self._rerun.refuse_other_split(leaking)
+        if put_back and self._ranks.rank == 0:
+            log.warning(
+                f"The script has split its data otherwise than before, so {listed(put_back, separator=', ')} got "
+                "their earlier samples back."
+            )
 
     def _spread_safety_net(self, checkpoint: Checkpoint, name: CheckpointName) -> None:
         has_attributes = bool(checkpoint.state[KEY]["generators"].get("attributes", {}).get("values"))
@@ -209,12 +250,14 @@ class Session:
             if self._ranks.rank == 0:
                 log.warning(messages.WITHOUT_ATTRIBUTES)
 
-    def _claim(self, report: Report | None) -> None:
+    def _claim(self, report: Report | None, edits: list[Edit]) -> None:
+        rerun = self._rerun
         training = self._training
         manager = self.manager
         settings = self.settings
         ranks = self._ranks
         self.monitor.signals.reclaim()
+        self.monitor.signals.defers_interrupt = True
         record: AttemptStart = {
             "step": training.step,
             "name": settings.name,
@@ -222,18 +265,23 @@ class Session:
             "restoring_seconds": time.monotonic() - self._began,
             "event_files": self._artifacts.own_files,
             "trackers": training.tracker_runs(),
+            "identity": shortened(rerun.now),
+            "descends_from": rerun.descends_from,
         }
-        manager.claim(record, self._artifacts.uploader() if ranks.rank == 0 else None)
-        self._cleanup.callback(manager.close, UPLOAD_GRACE_SECONDS)
-        self._sequence.note_start()
+        files = self._artifacts.uploader() if ranks.rank == 0 else None
+        manager.claim(record, files, is_first_fit=rerun.now["place"]["after"] is None)
+        self._cleanup.callback(lambda: manager.close(0 if self.monitor.signals.is_impatient else UPLOAD_GRACE_SECONDS))
+        rerun.note_claim()
         grace_seconds = settings.grace_seconds
         notice = (grace_seconds, "grace_period") if grace_seconds else shortest_notice(self._cloud)
         trained_seconds = self._summary.get("trained_seconds", 0.0)
-        policy = SavePolicy(settings, training.step, trained_seconds, notice, self._save_request)
+        attempts = 1 + len(manager.search.history.trainings().get(manager.fit, ()))
+        policy = SavePolicy(settings, training.step, trained_seconds, attempts, notice, self._save_request)
         check = ResumeCheck(training.recorder, training.choices(), manager.job, manager.attempt, ranks)
         self.attempt = RunningAttempt(self._state, manager, policy, check, ranks, self.monitor, grace_seconds)
         self.supervisor.attempt = self.attempt
         self._cleanup.callback(self.attempt.close)
         if report and manager.search.name:
-            edits = self._identity.edited_hyperparameters() + training.edits()
-            check.expect(manager.search.name, edits, report.missing, is_resized=report.is_resized)
+            check.expect(
+                manager.search.name, [edit.name for edit in edits], report.missing, is_resized=report.is_resized
+            )

@@ -39,7 +39,8 @@ class Farewell:
                 with suppress(RankLostError, RuntimeError):
                     self._ranks.send(_TOPIC, 0, (self._monitor.level(), self._monitor.seconds_since_signal()))
                     self._ranks.receive(_TOPIC, 0, REQUEUE_SECONDS)
-            self._launcher.after_farewell()
+            if level is not PreemptionLevel.INTERRUPT:
+                self._launcher.after_farewell()
 
     def _lead(self, level: PreemptionLevel, message: str, patience: float) -> None:
         others = range(1, self._ranks.size)
@@ -47,8 +48,10 @@ class Farewell:
         with suppress(RankLostError, RuntimeError):
             reports += [self._ranks.receive(_TOPIC, rank, patience) for rank in others]
         waited = format_duration(max(seconds for _, seconds in reports))
-        log.warning(f"{message} Exiting with {self._exit_code}, {waited} after the signal.")
-        if max(each for each, _ in reports) is PreemptionLevel.REQUEUE:
+        level = max(each for each, _ in reports)
+        leaving = "Leaving" if level is PreemptionLevel.INTERRUPT else f"Exiting with {self._exit_code}"
+        log.warning(f"{message} {leaving}, {waited} after the signal.")
+        if level is PreemptionLevel.REQUEUE:
             schedulers.requeue()
         with suppress(RuntimeError):
             for rank in others:

@@ -7,7 +7,7 @@
 
 import copy
 import math
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import AbstractContextManager, contextmanager
 from typing import Any, NamedTuple
 
@@ -21,6 +21,8 @@ from lightning_preempt._state.attributes.backup import Backup
 from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.restore import Outcome
 from lightning_preempt._state.attributes.rules import NEW_TEXT
+from lightning_preempt._state.attributes.scope import spelled
+from lightning_preempt._state.description import Edit
 from lightning_preempt._state.hidden import HiddenState
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.repeat import Input, Record, repeatable
@@ -34,16 +36,20 @@ class Report(NamedTuple):
     caveats: list[Caveat]
     attributes: Outcome
     missing: list[str]  # By name: all state that did not come back, within the search's reach or beyond it.
+    edits: list[Edit]  # Those that have taken the place of a saved value.
     is_resized: bool  # Then the saved position no longer names the same samples.
 
 
 class TrainingState:
     """Make it before anything is loaded. Every rank makes the same calls. docs/format.md lists what it stores."""
 
-    def __init__(self, training: Training, ranks: Ranks, identity: object, *, is_resuming: bool) -> None:
+    def __init__(
+        self, training: Training, ranks: Ranks, identity: object, splits: object, *, is_resuming: bool
+    ) -> None:
         self.training = training
         self._ranks = ranks
         self._identity = identity
+        self._splits = splits
         self._weights = WeightState(training.model)
         self._moments: dict[str, Record] = {}  # What the script could read at the start of "training" and the "epoch".
         self._cut_short: StateTree | None = None
@@ -66,6 +72,7 @@ class TrainingState:
         state_dict = checkpoint.get("state_dict", {})
         checkpoint[KEY] = {
             "identity": self._identity,
+            "splits": self._splits,
             "ranks": self._ranks.size,
             "replicas": training.model.data_parallel_rank()[1],
             "restructured": restructured,
@@ -143,8 +150,8 @@ class TrainingState:
             yield
         objects.note_changes()  # A repeated hook will change these again, even if they are back at their baseline.
 
-    def restore(self, *, trains_on: bool) -> Report | None:
-        """Layers, weights, optimizers, the position in the data, attributes, the other parts, generators."""
+    def restore(self, edited_numbers: Sequence[Edit], *, trains_on: bool) -> Report | None:
+        """Layers, weights, optimizers, the position in the data, attributes, the other parts, edits, generators."""
         saved = self._saved
         self._saved = None
         if saved is None:
@@ -161,13 +168,14 @@ class TrainingState:
             attributes.lost.extend(training.data.lost())
         for key, part in training.parts.items():
             caveats += part.restore(saved[key]) if key in saved else []
+        edits = self._start_anew(edited_numbers) + training.apply_edits(is_resized=bool(changes)) if trains_on else []
         self._restore_generators(saved)
         self._baseline.end_resume()
         self._baseline.scope.restores_attributes = True
         lost = [*attributes.lost, *attributes.homeless, *(line for line in attributes.left if line.endswith(NEW_TEXT))]
         missing = [line.partition(" ")[0] for line in lost]
         missing += self._hidden.missing(saved.get("hidden", {})) if trains_on else []
-        return Report(caveats, attributes, missing, is_resized=bool(changes))
+        return Report(caveats, attributes, missing, edits, is_resized=bool(changes))
 
     def end_first_step(self) -> None:
         if self._baseline.is_in_first_step:
@@ -222,6 +230,15 @@ class TrainingState:
 
         rest = objects.restore(saved, only=is_wanted)
         return Outcome(*(list(dict.fromkeys(first + second)) for first, second in zip(layers, rest, strict=True)))
+
+    def _start_anew(self, edited_numbers: Sequence[Edit]) -> list[Edit]:
+        """An attribute that training has changed, and whose starting value the user has edited, gets that value."""
+        edits = {edit.name: edit for edit in edited_numbers}
+        changed = self.training.objects(with_self_saving=True).changes() if edits else []
+        places = [place for place in changed if spelled(place.path) in edits and type(place.began_as) in (int, float)]
+        for place in places:
+            place.set(place.began_as)
+        return [edits[spelled(place.path)] for place in places]
 
     def _restore_generators(self, saved: StateTree) -> None:
         self.training.objects().restore_generators(saved["generators"])

@@ -16,6 +16,7 @@ from contextlib import suppress
 from typing import Generic, NoReturn, TypeVar
 
 from lightning_preempt._durations import format_duration
+from lightning_preempt._manager import liveness
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
 from lightning_preempt._ranks.peers import BEAT_SECONDS
 from lightning_preempt._ranks.ranks import Ranks
@@ -73,6 +74,7 @@ class Supervisor:
         self._farewell = Farewell(ranks, monitor, launcher, settings.exit_code)
         self._talk = _Errand(self._talk_to_ranks)
         self._probe = _Errand(self._is_store_silent)
+        self._beat = _Errand(self._tell_store)
         self._shared_level = PreemptionLevel.SAVE  # The highest that all ranks can know of.
         self._noticed_topic: str | None = None  # Of the standby for which a rank has had a notice.
         self._standby_saved_at = math.inf
@@ -84,6 +86,8 @@ class Supervisor:
         """From the training thread, through the framework's teardown and the user's `finally` blocks."""
         self.is_stopping = True
         self._farewell.say(level, message, self._seconds_left())
+        if max(level, self._monitor.level()) is PreemptionLevel.INTERRUPT:
+            raise KeyboardInterrupt
         raise SystemExit(self._exit_code)
 
     def stop_if_nothing_is_unsaved(self) -> None:
@@ -113,13 +117,15 @@ class Supervisor:
             reason = self._talk.repeat(0 if level else BEAT_SECONDS) if self._ranks.size > 1 else None
             if self.attempt:
                 self._serve(self.attempt, level)
-            if level >= PreemptionLevel.REQUEUE:
+            if level in (PreemptionLevel.REQUEUE, PreemptionLevel.STOP):  # After Ctrl+C, someone is there to insist.
                 reason = reason or self._reason_to_give_up()
                 if reason is not None:
                     self._force_exit(reason)
 
     def _serve(self, attempt: RunningAttempt, level: PreemptionLevel) -> None:
         attempt.set_pace()
+        if self._ranks.rank == 0 and time.monotonic() > attempt.began + liveness.BEAT_SECONDS:
+            self._beat.repeat(liveness.BEAT_SECONDS)
         standby = attempt.standby
         if standby:
             standby.start_if_due(has_notice=bool(level) or self._noticed_topic == standby.topic)
@@ -175,7 +181,7 @@ class Supervisor:
         attempt = self.attempt
         if attempt and not self._is_closed.is_set():  # Not during a restore, which may hold the GIL for long.
             ranks.beat()
-        for level in (PreemptionLevel.STOP, PreemptionLevel.REQUEUE):
+        for level in (PreemptionLevel.STOP, PreemptionLevel.INTERRUPT, PreemptionLevel.REQUEUE):
             if level <= self._shared_level:
                 break
             if self._monitor.level() == level:
@@ -192,6 +198,10 @@ class Supervisor:
                 self._noticed_topic = standby.topic
         reason: str | None = ranks.announced(_GIVING_UP) if self._shared_level >= PreemptionLevel.REQUEUE else None
         return reason
+
+    def _tell_store(self) -> None:
+        if self.attempt:
+            self.attempt.manager.beat()
 
     def _is_store_silent(self) -> bool:
         return bool(self.attempt and self.attempt.manager.is_stuck(SILENT_STORE_SECONDS / 4))

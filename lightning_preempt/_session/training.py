@@ -2,7 +2,7 @@
 
 import abc
 import enum
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
@@ -14,12 +14,13 @@ from lightning_preempt._io.reader import Templates
 from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.state import ObjectState
-from lightning_preempt._state.description import Description
+from lightning_preempt._state.description import Description, Edit
 from lightning_preempt._state.part import Caveat, StatePart
 from lightning_preempt._state.weights import Model
 from lightning_preempt._values.objects import ScriptClasses
 
 Listener = Callable[[Fingerprint], None]
+Limits = dict[str, float | None]  # `None` is no limit.
 
 
 class BoundaryKind(str, enum.Enum):
@@ -27,6 +28,7 @@ class BoundaryKind(str, enum.Enum):
 
     BATCH = "batch"  # Just before a batch is fetched.
     VALIDATION = "validation"  # After a batch, just before the validation that it makes due.
+    LAST = "last"  # Before the script's own hooks at the end of training.
     END = "end"
 
 
@@ -42,11 +44,22 @@ class Boundary(NamedTuple):
 class Outline(NamedTuple):
     """What is known of a training before anything is loaded."""
 
-    hyperparameters: dict[str, str]
-    settings: list[tuple[str, str]]  # The numbers and texts that its optimizers and its data will be made from.
+    hyperparameters: Description
+    settings: Description  # The other numbers and texts that its layers, optimizers and data are made from.
+    method: Description  # Its code, and what else a user may correct without meaning another training.
     data: Description  # Of what is made already.
-    limits: list[float]
+    limits: Limits
+    numbers: dict[str, str]  # The starting values of attributes that training may change.
     is_strict: bool = True  # Whether a checkpoint must have just this model's parameters.
+
+
+class Resume(NamedTuple):
+    """How this script stands to the checkpoint that it is about to load."""
+
+    is_warm_start: bool = False
+    is_edited: bool = False  # As far as its outline shows.
+    is_same_module: bool = False  # The very object that was trained, in a `fit` that is called again.
+    added_parameters: Collection[str] = ()
 
 
 class Hooks(NamedTuple):
@@ -60,7 +73,9 @@ class Hooks(NamedTuple):
 class OptimizersPart(StatePart[Any], Protocol):
     """An arrangement says which optimizers there are and which parameters they hold, without their states."""
 
-    description: dict[str, str]  # As the script configured them.
+    @property
+    def edits(self) -> list[Edit]:
+        """In how the script configures them."""
 
     def arrangement(self) -> Any: ...
 
@@ -74,6 +89,12 @@ class DataPart(StatePart[Any], Protocol):
     def description(self) -> Description: ...
 
     def description_in(self, saved: Any) -> Description: ...
+
+    def roots(self) -> Mapping[str, object]:
+        """The objects that may hold a split of the data, before any loader is made."""
+
+    def split_otherwise(self) -> list[str]:
+        """The parts of the training data that hold other rows of the same whole than for the checkpoint."""
 
     def changes(self, saved: Any) -> list[str]:
         """What has changed so that the saved position no longer names the same samples."""
@@ -134,7 +155,7 @@ class Training(abc.ABC):
         """What the framework itself would store. The weights lie under "state_dict"."""
 
     @abc.abstractmethod
-    def accept(self, checkpoint: StateTree, *, is_warm_start: bool) -> None:
+    def accept(self, checkpoint: StateTree, resume: Resume) -> None:
         """The driver is about to load `checkpoint`. This may change it."""
 
     # The rest has defaults.
@@ -156,9 +177,17 @@ class Training(abc.ABC):
         """What a user may edit between two attempts, beside the hyperparameters."""
         return {}
 
-    def edits(self) -> list[str]:
-        """Those that the restore has found and kept."""
+    def apply_edits(self, *, is_resized: bool) -> list[Edit]:
+        """The checkpoint's values are back. This puts the script's in their place, where the user has changed those."""
         return []
+
+    def overshoot(self) -> list[Edit]:
+        """What the finished training that was restored has done, and this script would not."""
+        return []
+
+    def step_in(self, path: object) -> int | None:
+        """Of a checkpoint in the framework's own format."""
+        return None
 
     def caveats(self) -> list[Caveat]:
         """Why no resume of this training may be exact."""
@@ -172,7 +201,6 @@ class Launcher:
     """What has started the ranks. By default, something that needs no help."""
 
     is_first_on_machine = True
-    starts_new_ranks = False  # For each training, while the script's own process only waits.
 
     def before_exit(self) -> None:
         """This rank is about to exit with an error, and the others must be left to do so by themselves."""

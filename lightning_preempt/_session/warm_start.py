@@ -10,6 +10,7 @@ from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._settings import Settings
 from lightning_preempt._store import urls
 from lightning_preempt._store.store import Store
+from lightning_preempt._visits import training_meant_by
 
 
 def load_if_ours(
@@ -31,4 +32,5 @@ def load_if_ours(
         if url.endswith((".ckpt", ".pt", ".pth")):  # A file may be readable where nothing can be listed.
             return None
         raise
-    return io.load(store, target)
+    is_own_job = url == settings.job_url
+    return io.load(store, target, training_meant_by(url, settings.origin, settings.callback if is_own_job else None))

@@ -17,7 +17,7 @@ from torch.utils.data import DataLoader, Dataset
 
 from lightning_preempt._checks.fingerprint import BatchDigest
 from lightning_preempt._state.attributes.scope import searched_attributes
-from lightning_preempt._state.description import PATH_VALUE
+from lightning_preempt._state.paths import PATH_VALUE
 from lightning_preempt._values import dtensors
 from lightning_preempt._values.types import Kind, kind_of
 

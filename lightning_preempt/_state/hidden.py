@@ -5,8 +5,6 @@ Only digests are stored, so that the check of a resume can name what did not com
 
 import functools
 import itertools
-import re
-import sysconfig
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
@@ -17,6 +15,7 @@ from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.attributes.scope import ABSENT
 from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.attributes.texts import is_text
+from lightning_preempt._state.code import is_scripts
 from lightning_preempt._values import generators
 from lightning_preempt._values.digest import digest
 from lightning_preempt._values.types import Kind, kind_of
@@ -27,8 +26,6 @@ _Reader = Callable[[], Any]
 
 _MAX_VARIABLES = 500
 _MAX_VALUES = 100  # Within each.
-_FRAMEWORKS = re.compile(r"(torch|torchmetrics|numpy|pytorch_lightning|lightning(_fabric|_utilities|_preempt)?)(\.|$)")
-_INSTALLED = re.compile(rf"(site|dist)-packages|^<frozen|^{re.escape(sysconfig.get_path('stdlib'))}")
 
 
 class HiddenState:
@@ -80,16 +77,16 @@ def _leads_to_searched(value: object, baseline: Baseline) -> bool:
 def _variables(objects: ObjectState) -> Iterator[tuple[str, _Reader]]:
     functions, classes = objects.code()
     for cls in sorted(classes, key=lambda cls: cls.__qualname__):
-        methods = {name: each for name, each in vars(cls).items() if _is_scripts(each)}
+        methods = {name: each for name, each in vars(cls).items() if is_scripts(each)}
         functions.update({f"{cls.__name__}.{name}": method for name, method in methods.items()})
         for name in {name for method in methods.values() for name in _names_in(method.__code__)} & vars(cls).keys():
             yield from _if_data(f"{cls.__name__}.{name}", functools.partial(vars(cls).get, name, ABSENT))
-    waiting = [(owner, function) for owner, function in functions.items() if _is_scripts(function)]
+    waiting = [(owner, function) for owner, function in functions.items() if is_scripts(function)]
     seen = {function for _, function in waiting}
     for owner, function in waiting:  # It grows by the functions that these call.
         for name, read in _used_by(function, owner):
             held = read()
-            if _is_scripts(held) and held not in seen:
+            if is_scripts(held) and held not in seen:
                 seen.add(held)
                 waiting.append((name, held))
             yield from _if_data(name, read)
@@ -115,10 +112,3 @@ def _contents(cell: types.CellType) -> object:
 def _names_in(code: types.CodeType) -> set[str]:
     inner = (each for each in code.co_consts if type(each) is types.CodeType)
     return set(code.co_names).union(*map(_names_in, inner))
-
-
-def _is_scripts(value: object) -> bool:
-    """A function that is no part of an installed package."""
-    if type(value) is not types.FunctionType:
-        return False
-    return not (_INSTALLED.search(value.__code__.co_filename) or _FRAMEWORKS.match(str(value.__module__)))

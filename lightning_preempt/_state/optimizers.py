@@ -35,8 +35,13 @@ def apply_layout(module: torch.nn.Module, optimizers: Sequence[Optimizer], layou
         ]
 
 
+def has_plain_state(optimizer: Optimizer, saved: dict[str, Any]) -> bool:
+    """One for each parameter, as torch's own have."""
+    return "partition" not in saved and type(optimizer).state_dict is Optimizer.state_dict
+
+
 def fits(optimizer: Optimizer, saved: dict[str, Any]) -> bool:
-    if "partition" in saved or type(optimizer).state_dict is not Optimizer.state_dict:
+    if not has_plain_state(optimizer, saved):
         return True
     return [len(group["params"]) for group in optimizer.param_groups] == [
         len(group["params"]) for group in saved["param_groups"]

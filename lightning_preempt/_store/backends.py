@@ -33,6 +33,9 @@ class Backend(ABC):
     @abstractmethod
     def delete(self, path: str, timeout: float) -> None: ...
 
+    def put_private(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
+        self.put(path, chunks, timeout)
+
     def get_into(self, path: str, buffers: Sequence[memoryview], timeout: float) -> int:
         """Returns the object's size. The buffers are filled if that is their size too."""
         data = self.get(path, timeout)
@@ -69,6 +72,14 @@ class Folder(Backend):
 
     def put(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
         with_timeout(lambda: self._write(path, chunks), timeout)
+
+    def put_private(self, path: str, chunks: Sequence[Bytes], timeout: float) -> None:
+        def create_and_write() -> None:
+            self._make_folder(os.path.dirname(path))
+            os.close(os.open(path, os.O_WRONLY | os.O_CREAT, 0o600))
+            self._write(path, chunks)
+
+        with_timeout(create_and_write, timeout)
 
     def get(self, path: str, timeout: float) -> bytes:
         return with_timeout(lambda: self._read(path), timeout)

@@ -37,14 +37,15 @@ class ChunkStore:
     def holds(self, file: SyncedFile) -> bool:
         return sum(self._sizes.get(chunk, 0) for chunk in file.chunks) == file.size
 
-    def put(self, attempt: Attempt, read: Read, size: int) -> SyncedFile:
+    def put(self, attempt: Attempt, read: Read, size: int, *, is_private: bool = False) -> SyncedFile:
         """A chunk that is stored already is not uploaded again."""
 
         def put_chunk(start: int) -> str:
             data = read(min(CHUNK_BYTES, size - start), start)
             name = self._stored.get(digest := checksum(data), "")
             if self._sizes.get(name) != len(data):
-                self._store.put(name := f"{attempt}-{digest}", data)
+                name = f"{attempt}-{digest}"
+                (self._store.put_private if is_private else self._store.put)(name, data)
                 self._sizes[name] = len(data)
                 self._stored[digest] = name
             return name
@@ -85,10 +86,9 @@ class ChunkStore:
     def size(self) -> int:
         return sum(self._store.list().values())
 
-    def stored_by(self, attempt: Attempt | None) -> set[str]:
-        """Leaves out the chunks of attempts later than `attempt`, whose manifests may be yet to come."""
+    def stored_by(self, is_chosen: Callable[[Attempt], bool]) -> set[str]:
         owners = {chunk: names.chunk_owner(chunk) for chunk in self._store.list()}
-        return {chunk for chunk, owner in owners.items() if owner and (attempt is None or owner <= attempt)}
+        return {chunk for chunk, owner in owners.items() if owner and is_chosen(owner)}
 
     def delete(self, chunks: Iterable[str]) -> None:
         in_parallel(self._store.delete, list(chunks), PARALLEL_REQUESTS)

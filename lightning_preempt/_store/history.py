@@ -3,9 +3,10 @@
 import secrets
 from collections.abc import Collection, Mapping
 from dataclasses import dataclass
+from functools import cached_property
 
 from lightning_preempt._store import names
-from lightning_preempt._store.names import Attempt, CheckpointName
+from lightning_preempt._store.names import Attempt, CheckpointName, Label
 
 
 @dataclass(frozen=True)
@@ -15,6 +16,7 @@ class History:
     files: dict[CheckpointName, dict[str, int]]
     recorded_attempts: list[Attempt]
     launches: list[str]  # The records of those that have not come as far as a claim.
+    labels: list[Label]
     unmarked: frozenset[CheckpointName] = frozenset()  # Those of `lacking_markers` whose manifest is whole.
 
     @classmethod
@@ -26,9 +28,10 @@ class History:
             if name := CheckpointName.parse(folder):
                 files.setdefault(name, {})[file] = size
         recorded = filter(None, (Attempt.parse(key.removesuffix(".json")) for key in attempts))
-        return cls(files, sorted(recorded), list(filter(names.is_launch, attempts)))
+        labels = sorted(filter(None, map(Label.parse, attempts)), key=lambda label: label.attempt)
+        return cls(files, sorted(recorded), list(filter(names.is_launch, attempts)), labels)
 
-    @property
+    @cached_property
     def committed(self) -> list[CheckpointName]:
         """Newest first."""
         return sorted({*self._with(names.MARKER), *self.unmarked}, reverse=True)
@@ -42,28 +45,57 @@ class History:
         """The saves that have not come as far as a manifest."""
         return self.files.keys() - {*self._with(names.MANIFEST), *self._with(names.MARKER)}
 
-    def abandoned(self, attempt: Attempt) -> list[CheckpointName]:
-        """The torn saves that no attempt will finish."""
-        ended = self.ended_before(attempt)
+    def abandoned(self, attempt: Attempt, fit: int) -> list[CheckpointName]:
+        """The torn saves of that training that no attempt will finish."""
+        ended = self.ended_before(attempt, fit)
         return sorted(name for name in self.torn() if name.attempt in ended)
 
-    def ended_before(self, attempt: Attempt) -> list[Attempt]:
+    def ended_before(self, attempt: Attempt, fit: int) -> list[Attempt]:
         """Oldest first, and without the previous one, which may still be at work."""
-        return sorted(each for each in self.attempts if each < attempt)[:-1]
+        return [each for each in self.attempts_of(fit) if each < attempt][:-1]
 
-    @property
+    @cached_property
     def attempts(self) -> set[Attempt]:
         # A lifecycle rule may have taken a record and left its checkpoints.
-        return {*self.recorded_attempts, *(name.attempt for name in self.files)}
+        return {*self.recorded_attempts, *self.fits, *(label.attempt for label in self.labels)}
 
-    @property
+    @cached_property
+    def fits(self) -> dict[Attempt, int]:
+        """The training of each attempt. Formats 1 and 2 tell that only for one that has a checkpoint."""
+        named: list[CheckpointName | Label] = [*self.files, *self.labels]
+        return {each.attempt: each.fit for each in named if each.fit is not None}
+
+    def attempts_of(self, fit: int | None) -> list[Attempt]:
+        """Oldest first. One whose training is not known counts for each."""
+        return sorted(each for each in self.attempts if fit is None or self.fits.get(each, fit) == fit)
+
+    @cached_property
     def line(self) -> int:
         return max((attempt.line for attempt in self.attempts), default=1)
+
+    def trainings(self) -> dict[int, list[Attempt]]:
+        """The attempts of each training of the newest line, oldest first. The latest training comes first."""
+        found: dict[int, list[Attempt]] = {}
+        for attempt in sorted((each for each in self.fits if each.line == self.line), reverse=True):
+            found.setdefault(self.fits[attempt], []).insert(0, attempt)
+        return found
 
     def candidates(self, fit: int | None = None, line: int | None = None) -> list[CheckpointName]:
         """What a resume may use, newest first."""
         line = line or self.line
-        return [name for name in self.committed if name.attempt.line == line and fit in (None, name.fit)]
+        of_training = (name for name in self.committed if name.attempt.line == line and fit in (None, name.fit))
+        return [name for name in of_training if not self.is_rewound(name)]
+
+    def is_rewound(self, name: CheckpointName) -> bool:
+        """Only a training's latest rewind counts, so a further one can undo it."""
+        if name.training not in self._rewinds:
+            return False
+        attempt, step = self._rewinds[name.training]
+        return name.attempt < attempt and name.step > step
+
+    @cached_property
+    def _rewinds(self) -> dict[tuple[int, int | None], tuple[Attempt, int]]:
+        return {(attempt.line, fit): (attempt, step) for attempt, fit, step in self.labels if step is not None}
 
     def next_attempt(self, *, new_line: bool = False) -> Attempt:
         number = 1 + max((attempt.number for attempt in self.attempts), default=0)

@@ -4,11 +4,11 @@ import itertools
 import json
 import os
 import time
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from types import UnionType
-from typing import NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, cast
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
 from lightning_preempt._store import checkpoint, names
@@ -16,7 +16,7 @@ from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.history import History
 from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary
-from lightning_preempt._store.names import Attempt, CheckpointName
+from lightning_preempt._store.names import Attempt, CheckpointName, Label
 from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
 from lightning_preempt._store.threads import in_parallel
 
@@ -28,11 +28,13 @@ class _RetentionInfo(NamedTuple):
     chunks: Collection[str] | None = ()  # `None` where we cannot tell.
     is_newer_format: bool = False
     is_milestone: bool = False
+    bad_buffers: int = 0
 
     @classmethod
     def of(cls, manifest: Manifest, *, is_whole: bool) -> "_RetentionInfo":
         is_milestone = bool(manifest.summary.get("milestone"))
-        return cls(is_whole and manifest.is_finite, manifest.chunks, is_milestone=is_milestone)
+        bad_buffers = manifest.summary.get("bad_buffers", 0)
+        return cls(is_whole and manifest.is_finite, manifest.chunks, is_milestone=is_milestone, bad_buffers=bad_buffers)
 
 
 class AttemptEnd(AttemptTotals, total=False):
@@ -53,7 +55,8 @@ class AttemptCheck(TypedDict, total=False):
 AttemptStart = TypedDict(
     "AttemptStart",
     {"step": int, "name": str | None, "restoring_seconds": float, "event_files": list[str], "time": float, "ranks": int,
-     "from": str | None, "from_summary": Summary, "trackers": dict[str, str]},
+     "from": str | None, "from_summary": Summary, "trackers": dict[str, str], "identity": Any, "process": list[Any],
+     "descends_from": str | None},
     total=False,
 )  # fmt: skip
 Records = dict[Attempt, tuple[AttemptStart, AttemptEnd]]  # Either is empty where it is missing or torn.
@@ -102,17 +105,29 @@ class Job:
         for name in sorted(history.unmarked, reverse=True):
             self.folder(name).put(names.MARKER)
 
-    def record_launch(self) -> str:
+    def record_launch(self, fit: int) -> str:
         """Claims nothing. It lets a later attempt see that this one died before its first step."""
-        (self.store / names.ATTEMPTS).put(launch := names.new_launch(), json.dumps({"time": time.time()}).encode())
+        launch = names.new_launch(fit)
+        self._put_time(launch)
         return launch
 
     def forget_launches(self, launches: Sequence[str]) -> None:
         in_parallel((self.store / names.ATTEMPTS).delete, launches, PARALLEL_REQUESTS)
 
-    def claim(self, attempt: Attempt, record: AttemptStart) -> None:
-        """From here on, older attempts that are still alive stop when they see this record."""
+    def claim(self, attempt: Attempt, fit: int, record: AttemptStart) -> None:
+        """From here on, older attempts of that training that are still alive stop when they see this record."""
+        self._put_time(str(Label(attempt, fit)))
         self.store.put(f"{names.ATTEMPTS}/{attempt}.json", json.dumps(record).encode())
+
+    def rewind(self, history: History, fit: int | None, step: int) -> None:
+        """Without a training, the whole job starts over."""
+        self._put_time(str(Label(history.next_attempt(new_line=fit is None), fit, step)))
+
+    def beat(self, attempt: Attempt) -> None:
+        self._put_time(f"{attempt}-beat.json")
+
+    def last_beat(self, attempt: Attempt) -> float | None:
+        return cast(dict[str, float], self._read_record(f"{attempt}-beat.json", ["time"], float)).get("time")
 
     def record_end(self, attempt: Attempt, record: AttemptEnd) -> None:
         self.store.put(f"{names.ATTEMPTS}/{attempt}-end.json", json.dumps(record).encode())
@@ -122,19 +137,24 @@ class Job:
         self.store.put(f"{names.ATTEMPTS}/{attempt}-check.json", json.dumps(record).encode())
 
     def records(self, attempts: Sequence[Attempt] | None = None) -> Records:
-        def read_both(attempt: Attempt) -> tuple[AttemptStart, AttemptEnd]:
-            start = self._read_record(f"{attempt}.json", _START_NUMBERS, int | float)
-            end = self._read_record(f"{attempt}-end.json", _END_NUMBERS, int | float)
-            return cast(AttemptStart, start), cast(AttemptEnd, end)
-
         attempts = self.recorded_attempts() if attempts is None else attempts
-        return dict(zip(attempts, in_parallel(read_both, attempts, PARALLEL_REQUESTS), strict=True))
+        both = in_parallel(lambda attempt: (self.start(attempt), self.end(attempt)), attempts, PARALLEL_REQUESTS)
+        return dict(zip(attempts, both, strict=True))
+
+    def start(self, attempt: Attempt) -> AttemptStart:
+        return cast(AttemptStart, self._read_record(f"{attempt}.json", _START_NUMBERS, int | float))
+
+    def end(self, attempt: Attempt) -> AttemptEnd:
+        return cast(AttemptEnd, self._read_record(f"{attempt}-end.json", _END_NUMBERS, int | float))
 
     def checks(self, attempts: Sequence[Attempt]) -> dict[Attempt, AttemptCheck]:
         def read(attempt: Attempt) -> AttemptCheck:
             return cast(AttemptCheck, self._read_record(f"{attempt}-check.json", ("outcome", "message"), str))
 
         return dict(zip(attempts, in_parallel(read, attempts, PARALLEL_REQUESTS), strict=True))
+
+    def _put_time(self, file: str) -> None:
+        (self.store / names.ATTEMPTS).put(file, json.dumps({"time": time.time()}).encode())
 
     def _read_record(self, file: str, keys: Collection[str], kind: type | UnionType) -> object:
         with suppress(MissingObjectError, ValueError):  # A kill may have torn it, and it has no checksum.
@@ -175,10 +195,10 @@ class Job:
         kept = {name: files for name, files in history.files.items() if name not in doomed}
         return replace(history, files=kept, unmarked=history.unmarked.difference(doomed))
 
-    def collect_garbage(self, history: History, attempt: Attempt) -> None:
-        """Deletes the chunks of synced files, stored by `attempt` or earlier, that no checkpoint in `history` names."""
+    def collect_garbage(self, history: History, has_ended: Callable[[Attempt], bool]) -> None:
+        """Deletes the chunks of synced files that no checkpoint in `history` names, and no later one will."""
         chunks = ChunkStore(self.store)
-        if stored := chunks.stored_by(attempt):
+        if stored := chunks.stored_by(has_ended):
             kept = in_parallel(lambda name: self.retention_info(name, history), history.committed, PARALLEL_REQUESTS)
             needed = [info.chunks for info in kept if info.chunks is not None]
             if len(needed) == len(kept):
@@ -190,11 +210,13 @@ class Job:
         for name, files in sorted(history.files.items()):
             checkpoint.delete(self.folder(name), files)
         chunks = ChunkStore(self.store)
-        chunks.delete(chunks.stored_by(None))
+        chunks.delete(chunks.stored_by(lambda attempt: True))
         FingerprintStore(self.store).delete(lambda name: True)
         for attempt in history.recorded_attempts:
-            for suffix in ("-check", "-end", ""):
+            for suffix in ("-check", "-beat", "-end", ""):
                 self.store.delete(f"{names.ATTEMPTS}/{attempt}{suffix}.json")
+        for label in history.labels:
+            self.store.delete(f"{names.ATTEMPTS}/{label}")
         self.forget_launches(history.launches)
         checkpoints = self.store / names.CHECKPOINTS
         with suppress(OSError):  # On a disk, a kill during pruning may have left a folder with no files.

@@ -57,6 +57,7 @@ class SyncedFile(NamedTuple):
     size: int
     chunks: list[str]
     mode: int | None = None  # Its permission bits.
+    is_given: bool = False  # It was there before the training, which has not written it.
 
 
 class AttemptTotals(TypedDict, total=False):
@@ -78,6 +79,8 @@ class Summary(TypedDict, total=False):
     attempt: AttemptTotals
     finite: bool  # Weights that training has gone on from count as finite, even if some are infinite.
     infinite: bool  # Some weight is, and none is NaN. A script may want that.
+    bad_buffers: int  # How many hold NaN or infinity. Some may be meant to.
+    descends_from: str  # The last checkpoint that a scheduler of trials took from another trial.
     time: float
 
 
@@ -116,6 +119,7 @@ class Manifest:
             "synced": {root: {path: file[:2] for path, file in files.items()} for root, files in self.synced.items()},
             # Apart, so that a release which does not know of them still reads the rest.
             "modes": {root: {path: file.mode for path, file in files.items()} for root, files in self.synced.items()},
+            "given": {root: [path for path in files if files[path].is_given] for root, files in self.synced.items()},
         }
         return seal(json.dumps(content, separators=(",", ":")).encode())
 
@@ -165,12 +169,16 @@ def _parse(content: Any) -> Manifest:
         )
     _require(content["format"] >= 1 and isinstance(content["summary"], dict), "unknown layout")
     modes = content.get("modes", {})
+    given = content.get("given", {})
     manifest = Manifest(
         summary=content["summary"],
         files={name: File(_natural(size), str(digest)) for name, (size, digest) in content["files"].items()},
         shared=_parse_tensors(content["shared"]),
         private=[_parse_tensors(table) for table in content["private"]],
-        synced={root: _parse_synced(files, modes.get(root, {})) for root, files in content["synced"].items()},
+        synced={
+            root: _parse_synced(files, modes.get(root, {}), set(given.get(root, ())))
+            for root, files in content["synced"].items()
+        },
         versions={name: str(version) for name, version in content.get("versions", {}).items()},
     )
     _require(all(map(names.is_data_file, manifest.files)), "a file name is not one of ours")
@@ -180,9 +188,14 @@ def _parse(content: Any) -> Manifest:
     return manifest
 
 
-def _parse_synced(files: dict[str, tuple[object, list[str]]], modes: dict[str, object]) -> dict[str, SyncedFile]:
+def _parse_synced(
+    files: dict[str, tuple[object, list[str]]], modes: dict[str, object], given: set[str]
+) -> dict[str, SyncedFile]:
     bits = {path: _natural(mode) & 0o777 for path, mode in modes.items() if mode is not None}
-    synced = {path: SyncedFile(_natural(size), list(chunks), bits.get(path)) for path, (size, chunks) in files.items()}
+    synced = {
+        path: SyncedFile(_natural(size), list(chunks), bits.get(path), path in given)
+        for path, (size, chunks) in files.items()
+    }
     for path, file in synced.items():
         _require(not {"", ".", ".."} & set(path.split("/")) and "\0" not in path, "a path leaves its folder")
         _require(all(map(names.chunk_owner, file.chunks)), "a chunk's name is not one of ours")

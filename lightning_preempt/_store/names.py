@@ -3,6 +3,7 @@
 import re
 import secrets
 from dataclasses import dataclass
+from typing import NamedTuple
 
 # A job's `name=` never begins with an underscore, so it cannot collide with these.
 CHECKPOINTS = "_checkpoints"
@@ -18,7 +19,8 @@ MARKER = "COMMITTED"
 _N = "(0|[1-9][0-9]{0,17})"
 _ATTEMPT = re.compile(f"line{_N}-attempt{_N}-([0-9a-f]{{8}})")
 _CHECKPOINT = re.compile(f"{_ATTEMPT.pattern}-fit{_N}-seq{_N}-step{_N}")
-_LAUNCH = re.compile(r"launch-[0-9a-f]{8}\.json")
+_LAUNCH = re.compile(f"launch-[0-9a-f]{{8}}(?:-fit{_N})?\\.json")
+_LABEL = re.compile(f"{_ATTEMPT.pattern}(?=-)(?:-fit{_N})?(?:-rewind{_N})?\\.json")
 _DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|private|part)[0-9]+\.safetensors)")
 
 
@@ -41,7 +43,7 @@ class Attempt:
 
 @dataclass(frozen=True, order=True)
 class CheckpointName:
-    """Later is greater. `fit` counts the calls of `fit` on one Trainer, each of which resumes from its own."""
+    """Later is greater. `fit` is the number of its training, and each training resumes from its own."""
 
     attempt: Attempt
     sequence: int
@@ -68,6 +70,27 @@ class CheckpointName:
         return cls(attempt, fit=int(match[4]), sequence=int(match[5]), step=int(match[6]))
 
 
+class Label(NamedTuple):
+    """A file whose name says which training an attempt is of, so that a listing tells. A rewind counts as one."""
+
+    attempt: Attempt
+    fit: int | None
+    rewinds_to: int | None = None
+
+    def __str__(self) -> str:
+        fit = "" if self.fit is None else f"-fit{self.fit}"
+        rewind = "" if self.rewinds_to is None else f"-rewind{self.rewinds_to}"
+        return f"{self.attempt}{fit}{rewind}.json"
+
+    @classmethod
+    def parse(cls, name: str) -> "Label | None":
+        match = _LABEL.fullmatch(name)
+        if not match:
+            return None
+        fit, step = (None if group is None else int(group) for group in match.groups()[3:])
+        return cls(Attempt(int(match[1]), int(match[2]), match[3]), fit, step)
+
+
 def state_file(rank: int) -> str:
     return f"rank{rank}-state.json"
 
@@ -86,12 +109,13 @@ def is_data_file(name: str) -> bool:
     return bool(_DATA_FILE.fullmatch(name))
 
 
-def new_launch() -> str:
-    return f"launch-{secrets.token_hex(4)}.json"
+def new_launch(fit: int) -> str:
+    return f"launch-{secrets.token_hex(4)}-fit{fit}.json"
 
 
-def is_launch(name: str) -> bool:
-    return bool(_LAUNCH.fullmatch(name))
+def is_launch(name: str, fit: int | None = None) -> bool:
+    match = _LAUNCH.fullmatch(name)
+    return bool(match and (fit is None or match[1] in (None, str(fit))))
 
 
 def job_url_of(url: str) -> str | None:

@@ -107,6 +107,10 @@ class Store:
         size = sum(len(chunk) for chunk in chunks)
         return self._try("write to", size, lambda timeout: self.backend.put(self._path(key), chunks, timeout))
 
+    def put_private(self, key: str, data: Bytes) -> None:
+        """Only its owner can read it, where the store has such a thing."""
+        self._try("write to", len(data), lambda timeout: self.backend.put_private(self._path(key), [data], timeout))
+
     def get(self, key: str, expected_size: int = 0) -> bytes:
         return self._try("read from", expected_size, lambda timeout: self.backend.get(self._path(key), timeout))
 

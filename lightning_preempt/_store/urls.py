@@ -5,6 +5,8 @@ import re
 from typing import NoReturn
 from urllib.parse import urlsplit
 
+import psutil
+
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._log import printable
 
@@ -97,3 +99,17 @@ def _refuse_misspelling(scheme: str, host: str, path: str, argument: str) -> Non
 
 def _refuse(argument: str, cause: str, fix: str) -> NoReturn:
     raise ConfigurationError(f"{argument} {cause}. {printable(fix)}")
+
+
+def is_in_bucket(url: str) -> bool:
+    """Or in a FUSE mount, which is most often of one."""
+    if scheme_of(url):
+        return True
+    path = os.path.realpath(url)
+    mounts = [
+        each
+        for each in psutil.disk_partitions(all=True)
+        if os.path.commonpath([path, each.mountpoint]) == each.mountpoint
+    ]
+    kind = max(mounts, key=lambda each: len(each.mountpoint)).fstype if mounts else ""
+    return kind.startswith("fuse") and not kind.endswith(("overlayfs", "blk"))

@@ -94,7 +94,7 @@ def test_job_fails_after_max_outage(tmp_path, ranks):
 
 @pytest.mark.parametrize("ranks", [1, 2])
 def test_failed_final_save_is_an_error(tmp_path, ranks):
-    run = Script(ranks=ranks).launch(tmp_path, disk_fills(3)[0], max_outage=None).ends_with(1)
+    run = Script(ranks=ranks).launch(tmp_path, disk_fills(3)[0], max_outage=3).ends_with(1)
     assert "epoch 2" in run
     assert "its final state was not saved" in run.output
 

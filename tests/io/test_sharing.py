@@ -44,7 +44,7 @@ def test_nan_and_infinity_are_found(dtype):
     for value in (limit, -limit, -0.0, float("inf"), float("-inf"), float("nan"), -float("nan")):
         tensors = {"weight": torch.tensor([1, value, -1], dtype=dtype), "mask": torch.tensor([float("-inf")])}
         (shard,), _ = StagingBuffer().stage(tensors, plan_shards(tensors))
-        assert shard.is_finite({"weight"}) == tensors["weight"].isfinite().all()
+        assert any(shard.not_finite({"weight"})) != tensors["weight"].isfinite().all()
 
 
 def test_buffer_is_reused():

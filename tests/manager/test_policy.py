@@ -14,7 +14,7 @@ def clock(monkeypatch):
 
 
 def make(step=0, **options):
-    return policy.SavePolicy(PreemptCheckpoint("/runs", **options)._settings, step, 0.0, None)
+    return policy.SavePolicy(PreemptCheckpoint("/runs", **options)._settings, step, 0.0, 1, None)
 
 
 def test_save_is_due_when_a_multiple_is_crossed():

@@ -31,7 +31,7 @@ def test_leaves_newer_attempts_other_lines_and_other_fits():
 
 def test_keeps_the_last_healthy_one():
     present = [name(sequence) for sequence in range(1, 6)]
-    assert expendable(present, present, name(5), keep_last=2, healthy=name(2)) == [name(1), name(3)]
+    assert expendable(present, present, name(5), keep_last=2, healthy={name(2)}) == [name(1), name(3)]
 
 
 def test_deleting_a_job_removes_a_folder_that_a_killed_pruning_left_empty(tmp_path):

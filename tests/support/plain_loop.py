@@ -2,9 +2,9 @@
 
 import torch
 
+from lightning_preempt import _visits
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._ranks.ranks import Ranks
-from lightning_preempt._session import sequence
 from lightning_preempt._session.session import Session
 from lightning_preempt._session.training import Boundary, BoundaryKind, Launcher, Outline, Training
 from lightning_preempt._state import weights
@@ -47,6 +47,7 @@ class Part:
     """Stands for the optimizers, the data and the progress, and notes what has come back before it."""
 
     description = {}  # noqa: RUF012
+    edits = []  # noqa: RUF012
 
     def __init__(self, name, training):
         self.name, self.training = name, training
@@ -61,11 +62,13 @@ class Part:
     def nothing(self, *_, **__):
         return []
 
-    arrangement = arrange = changes = is_foreign = lost = record_next = nothing
+    arrangement = arrange = changes = is_foreign = lost = split_otherwise = record_next = nothing
     awaits_batch = False
 
-    def description_in(self, saved):
+    def description_in(self, saved=None):
         return {}
+
+    roots = description_in
 
 
 class PlainTraining(Training):
@@ -79,7 +82,7 @@ class PlainTraining(Training):
         self.seen_by_parts = []
 
     def outline(self):
-        return Outline({}, [], {}, [])
+        return Outline({}, {}, {}, {}, {}, {})
 
     def objects(self, *, with_self_saving=False):
         return ObjectState(self.baseline, {"module": self.module})
@@ -90,7 +93,7 @@ class PlainTraining(Training):
     def checkpoint(self):
         return {"state_dict": self.module.state_dict(), "step": self.step}
 
-    def accept(self, checkpoint, *, is_warm_start):
+    def accept(self, checkpoint, resume):
         self.step = checkpoint["step"]
 
     def train_one_step(self, session):
@@ -104,7 +107,7 @@ class PlainTraining(Training):
 
 
 def train(settings, steps, after_step=lambda session, training: None, make_module=Net, before_start=lambda: None):
-    sequence._earlier.clear()  # As in a new process.
+    _visits._visits.clear()  # As in a new process.
     torch.manual_seed(0)
     training = PlainTraining(make_module())
     session = Session(settings, training, ShardedIO(), Ranks(), Launcher())

@@ -61,6 +61,7 @@ class ModelParallelAdapter(StrategyAdapter):
                 which = int(match[1])
                 index = int(match[2])
                 candidates = [p for parameters in optimized[which : which + 1] for p in parameters[index : index + 1]]
+                candidates += live.values() if was_distributed else []  # An edit may have regrouped them.
             else:  # A callback's copy of a parameter, say.
                 candidates = [own, *live.values()] if was_distributed else []
             return next((each for each in candidates if dtensors.is_distributed(each) and each.shape == shape), None)

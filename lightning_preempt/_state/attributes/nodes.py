@@ -16,7 +16,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_preempt._log import SECRET_NAME
+from lightning_preempt._secrets import is_secret
 from lightning_preempt._state.attributes import rows, rules
 from lightning_preempt._state.attributes.baseline import Baseline, Mark, starting_indices
 from lightning_preempt._state.attributes.places import Place
@@ -56,10 +56,6 @@ _MAX_DEPTH = 24
 
 class CannotKeep(Exception):
     """The reason reads on from the attribute's name."""
-
-
-class MissingInScript(CannotKeep):
-    """The value is stored, and this script lacks something that it takes to make it."""
 
 
 class Encoder:
@@ -146,7 +142,7 @@ class Encoder:
 
     def _text(self, text: Any, name: object) -> Node:
         """A layer's settings are plain, since they come from the library that defines it."""
-        is_plain = not text or self._is_included or (self._layers and not SECRET_NAME.search(str(name)))
+        is_plain = not text or self._is_included or (self._layers and not is_secret(str(name), str(text)))
         if not (is_plain and (type(text) is str or type_of(text))):
             return ["text", digest_of_text(text)]
         self._spend(0, len(text) if isinstance(text, str | bytes) else 0)
@@ -325,7 +321,7 @@ class Decoder:
         cls = self._class(name, live)
         base = plain_base(cls)
         if not base:
-            raise MissingInScript(f"holds a {cls.__name__}")
+            raise CannotKeep(f"holds a {cls.__name__}")
         is_alike = type(live) is cls
         if base is object or isinstance(live, torch.nn.Module):
             # One that a repeated hook has just made is filled in, since others may hold it.
@@ -366,7 +362,7 @@ class Decoder:
     def _in_order(self, mark: Mark | None, nodes: list[Node], order: Any, length: int) -> list[object]:
         before = mark and (mark.original.copy if mark.original else mark.anchors)
         if not isinstance(before, list) or len(before) != length:
-            raise MissingInScript("has another length in this script")
+            raise CannotKeep("has another length in this script")
         others = iter([self.decode(node, ABSENT, None) for node in nodes])
         return [before[index] if index >= 0 else next(others) for index in order.tolist()]
 
@@ -388,7 +384,7 @@ def copied(node: Node) -> Node:
 
 def _required(found: object, name: str) -> Any:
     if found is None or found is ABSENT:
-        raise MissingInScript(f"holds a {name.rpartition('.')[2]} that this script has not made yet")
+        raise CannotKeep(f"holds a {name.rpartition('.')[2]} that this script has not made yet")
     return found
 
 
