@@ -13,6 +13,7 @@ from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
 from lightning_preempt._bases import Trainer
+from lightning_preempt._errors import IncompatibleCheckpointError
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._lightning.optimizer_edits import EditedOptimizers
 from lightning_preempt._lightning.private_api import import_from
@@ -20,6 +21,7 @@ from lightning_preempt._lightning.schedules import configs_by_name, schedulers_b
 from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._lightning.workarounds import callbacks_of_kind, counters_of
+from lightning_preempt._log import listed
 from lightning_preempt._patches import Patches
 from lightning_preempt._session.training import Resume
 from lightning_preempt._state import optimizers, settings
@@ -241,7 +243,7 @@ class Optimizers:
 
     def _restore_states(self, saved: SavedOptimizers) -> list[Caveat]:
         if not self._match_optimizers(saved):
-            return [f"the optimizers were {', '.join(saved['classes'])}, which we cannot make, so all start again"]
+            return self._refuse(saved["classes"])
         self._strategy.arrange_optimizers(saved["layout"])
         caveats = []
         for index, (optimizer, state) in enumerate(zip(self._trainer.optimizers, self._optimizer_states, strict=False)):
@@ -253,11 +255,19 @@ class Optimizers:
             if not self._strategy.put_back_optimizer(index, state, is_loaded=is_loaded):
                 caveats.append(f"{type(optimizer).__name__} has other parameters than it had, so it starts again")
         if "schedulers" in saved and not self._match_schedulers(saved):
-            return [*caveats, "the checkpoint has other schedulers, which we cannot make, so these start again"]
+            return self._refuse([each["cls"] for each in saved["schedulers"]])
         for scheduler, state in zip(self._schedulers(), self._scheduler_states, strict=False):
             if state is not None:
                 scheduler.load_state_dict(state)
         return caveats
+
+    def _refuse(self, classes: list[str]) -> list[Caveat]:
+        if not self._script.baseline.after_start:
+            return []  # Nothing is left to train.
+        raise IncompatibleCheckpointError(
+            f"Cannot resume: training had {listed(classes, separator=', ') or 'no scheduler'}, which this script's "
+            "configure_optimizers does not give and we cannot make. If a hook put that in, do so in on_train_start too."
+        )
 
     def _classes(self) -> list[str]:
         return [class_name(type(each)) for each in self._strategy.optimizers()]

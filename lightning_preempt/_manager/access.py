@@ -8,11 +8,12 @@ from dataclasses import replace
 from lightning_preempt._checks.plan import current_plan
 from lightning_preempt._errors import ConfigurationError, StoreError
 from lightning_preempt._log import log, printable
-from lightning_preempt._platforms import schedulers
+from lightning_preempt._platforms import job_ids, schedulers
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._settings import Settings
 from lightning_preempt._store import names
 from lightning_preempt._store.store import Store
+from lightning_preempt._store.unexpanded import VARIABLE
 from lightning_preempt._store.urls import scheme_of
 
 VISIBILITY_SECONDS = 10.0  # Network filesystems cache what a folder holds.
@@ -49,8 +50,20 @@ def check_access(job: Store, dirpath: str, ranks: Ranks) -> None:
         probes.delete_if_empty()
 
 
-def check_persistence(job: Store, settings: Settings) -> None:
-    """For a job of which the store has no trace. One earlier try may have ended before it came this far."""
+def check_new_job(job: Store, settings: Settings) -> None:
+    """For a job of which the store has no trace."""
+    if variable := VARIABLE.search(settings.label):
+        problem = f"{variable[0]} in the job ID or name is not expanded, so other jobs may share this folder."
+        if job_ids.VARIABLE in settings.job_id.source and variable[0] in settings.job_id.value:
+            raise ConfigurationError(
+                f"{problem} Correct {job_ids.VARIABLE}, or pass job_id= if you mean just that text."
+            )
+        log.warning(problem)
+    _check_persistence(job, settings)
+
+
+def _check_persistence(job: Store, settings: Settings) -> None:
+    """One earlier try may have ended before it came this far."""
     retries, variable = schedulers.retries()
     if retries < 1 or current_plan() or (settings.name and _has_other_names(settings)):
         return

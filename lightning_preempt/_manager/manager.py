@@ -28,7 +28,7 @@ from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._io.shards import RankShards
 from lightning_preempt._log import log
 from lightning_preempt._manager import retention
-from lightning_preempt._manager.access import check_access, check_persistence
+from lightning_preempt._manager.access import check_access, check_new_job
 from lightning_preempt._manager.progress import lack_of_progress
 from lightning_preempt._manager.status import AttemptStatus
 from lightning_preempt._processes import Process
@@ -102,7 +102,7 @@ class CheckpointManager:
         def launch() -> History:
             history = self.job.history()
             if not (history.attempts or history.launches):
-                check_persistence(self.job.store, settings)
+                check_new_job(self.job.store, settings)
             self._launch = self._launch or self.job.record_launch(self.fit)
             self._report_progress(history)  # Now, since a crash loop may end in the load.
             return history

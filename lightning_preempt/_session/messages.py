@@ -17,7 +17,6 @@ from lightning_preempt._session.training import Training
 from lightning_preempt._settings import Settings
 from lightning_preempt._state.description import Edit
 from lightning_preempt._state.part import Caveat
-from lightning_preempt._store.unexpanded import VARIABLE
 from lightning_preempt._values.objects import ScriptClasses
 
 UNSEEDED = (
@@ -52,8 +51,6 @@ def report_start(settings: Settings, manager: CheckpointManager, choice: Choice,
         )
     else:
         say(f"Starting {job} from {start}: {_why_it_starts(settings, manager)}")
-    if not (search.history.attempts or search.history.launches) and (variable := VARIABLE.search(settings.label)):
-        log.warning(f"{variable[0]} in the job ID or name is not expanded, so other jobs may share this folder.")
 
 
 def report_edits(edits: Sequence[Edit], step: int) -> None:

@@ -1,5 +1,7 @@
 """Libraries whose models, optimizers or configs a script puts into its LightningModule."""
 
+import re
+
 import lightning as L
 import optuna
 import peft
@@ -10,8 +12,10 @@ import transformers
 from omegaconf import OmegaConf
 from torch.utils.data import DataLoader
 
-from tests.libraries.harness import QUIET, assert_exact, launch
+from tests.libraries.harness import QUIET, assert_exact, launch, steps_of
 from tests.libraries.test_data import fit
+from tests.support.commands import ROOT
+from tests.support.processes import note
 from tests.support.training import Model, loader
 
 LETTERS = "abcdefghij"
@@ -114,3 +118,44 @@ def test_optuna_with_pruning(tmp_path):
     places = [step[0] for key, step in run.events() if key == "step"]
     # The pruned trial is resumed, up to where it is pruned again.
     assert (places[:2], run["result"]) == ([[2, 4], [3, 6]], reference["result"])
+
+
+@pytest.mark.parametrize("killed", [1, 3])
+def test_optuna_study_in_a_database(tmp_path, killed):
+    """The parameters reach only the module's private attributes, and the trial itself is one."""
+    (recipe,) = re.findall(r"```py\n(.*?)```", (ROOT / "docs/reruns.md").read_text(), re.DOTALL)
+
+    class Tuned(Model):
+        def __init__(self, trial):
+            super().__init__()
+            self._trial = trial
+            self._rate = trial.suggest_float("lr", 0.001, 0.1)
+
+        def on_train_epoch_end(self):
+            self._trial.report(self.trainer.callback_metrics["loss_epoch"].item(), self.current_epoch)
+
+        def configure_optimizers(self):
+            return torch.optim.Adam(self.parameters(), lr=self._rate)
+
+    def score(trial, callbacks):
+        L.seed_everything(1)
+        trainer = L.Trainer(max_epochs=2, callbacks=callbacks, enable_checkpointing=False, **QUIET)
+        trainer.fit(Tuned(trial), loader())
+        return trainer.callback_metrics["loss_epoch"].item()
+
+    def script(callbacks, code=recipe):
+        found = {"optuna": optuna, "objective": lambda trial: score(trial, callbacks())}
+        exec(code, found)
+        for trial in found["study"].get_trials(states=[optuna.trial.TrialState.COMPLETE]):
+            note("trial", [trial.value, score(optuna.trial.FixedTrial(trial.params), [])])
+
+    def one_new_trial(callbacks):
+        script(callbacks, recipe.splitlines()[0] + "\nstudy.optimize(objective, 1)")
+
+    launch(script, tmp_path, protected=True, kill=(killed, 6)).killed()
+    runs = [launch(each, tmp_path, protected=True).ok() for each in (one_new_trial, script)]
+    assert [steps_of(run)[0][0] for run in runs] == [[1, 1], [1, 6]]
+    scores = [pair for key, pair in runs[1].events() if key == "trial"]
+    assert len({stored for stored, _ in scores}) == 4
+    assert all(stored == alone for stored, alone in scores)
+    assert "_trial" not in runs[1].output

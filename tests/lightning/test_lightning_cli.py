@@ -80,3 +80,17 @@ def test_rerun_works_where_the_first_attempt_died_before_training(tmp_path, monk
     assert (tmp_path / "config.yaml").exists()
     assert "to NOT exist" in fit(tmp_path, *APPEND, "--model.width=3").ends_with(1).output
     fit(tmp_path, *APPEND).ok()
+
+
+def test_edited_optimizer_and_schedule_in_a_config_take_effect(tmp_path):
+    def configured(folder, kind, rate, *arguments, **options):
+        optimizer = {"class_path": f"torch.optim.{kind}", "init_args": {"lr": rate}}
+        schedule = {"class_path": "torch.optim.lr_scheduler.ExponentialLR", "init_args": {"gamma": 0.5}}
+        (folder / "edited.yaml").write_text(yaml.safe_dump({"optimizer": optimizer, "lr_scheduler": schedule}))
+        return fit(folder, "--config=edited.yaml", *arguments, **options)
+
+    configured(tmp_path, "Adam", 0.1, *APPEND, fate="term").ends_with(143)
+    output = configured(tmp_path, "Adam", 0.004, *APPEND).ok().output
+    assert (reported(output, "start"), reported(output, "rate")) == ([6], [0.001, 0.0005])
+    assert "initial_lr was 0.1 and is 0.004" in output
+    assert "optimizers.0 was Adam and is SGD" in configured(tmp_path, "SGD", 0.004, *APPEND).ends_with(1).output

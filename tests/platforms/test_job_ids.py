@@ -1,4 +1,5 @@
 import os
+import re
 import subprocess
 import sys
 
@@ -17,7 +18,7 @@ ARRAY = "SLURM_JOB_ID=9 SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=2"
 @pytest.mark.parametrize(
     ("environment", "expected"),
     [
-        ("", "default"),
+        ("", None),
         ("LIGHTNING_PREEMPT_JOB_ID=mine SKYPILOT_TASK_ID=sky SLURM_JOB_ID=1", "mine"),
         ("LIGHTNING_PREEMPT_JOB_ID= SLURM_JOB_ID=1", "1"),
         ("SKYPILOT_TASK_ID=sky-managed-1 SLURM_JOB_ID=1", "sky-managed-1"),
@@ -34,19 +35,26 @@ ARRAY = "SLURM_JOB_ID=9 SLURM_ARRAY_JOB_ID=7 SLURM_ARRAY_TASK_ID=2"
         ("SLURM_JOB_ID=8841 SLURM_CLUSTER_NAME=north", "north-8841"),
         (ARRAY, "7_2"),
         (f"{ARRAY} LIGHTNING_PREEMPT_JOB_ID=mine", "mine-task2"),
+        *(
+            (f"LIGHTNING_PREEMPT_JOB_ID=mine {variable}=3", "mine-task3")
+            for variable in ("AWS_BATCH_JOB_ARRAY_INDEX", "PBS_ARRAY_INDEX", "AZ_BATCH_TASK_ID", "JOB_COMPLETION_INDEX")
+        ),
+        ("LIGHTNING_PREEMPT_JOB_ID=mine JOB_COMPLETION_INDEX=3 GROUP_WORLD_SIZE=4", "mine"),
+        ("LIGHTNING_PREEMPT_JOB_ID=mine AZUREML_RUN_ID=run AZ_BATCH_TASK_ID=t", "mine"),
         ("LSB_JOBID=5 LSB_JOBINDEX=0", "5"),
         ("LSB_JOBID=5 LSB_JOBINDEX=2", "5_2"),
         ("PBS_JOBID=5.server", "5.server"),
         ("TORCHELASTIC_RUN_ID=mine", "mine"),
-        ("TORCHELASTIC_RUN_ID=none", "default"),
-        ("TORCHELASTIC_RUN_ID=0", "default"),
-        ("TORCHELASTIC_RUN_ID=3f2a9c1e-0b7d-4c55-9e21-7a6b5c4d3e2f", "default"),
-        ("RAY_JOB_ID=01000000", "default"),
+        ("TORCHELASTIC_RUN_ID=none", None),
+        ("TORCHELASTIC_RUN_ID=0", None),
+        ("TORCHELASTIC_RUN_ID=3f2a9c1e-0b7d-4c55-9e21-7a6b5c4d3e2f", None),
+        ("RAY_JOB_ID=01000000", None),
         ("SLURM_JOB_ID=1 WANDB_SWEEP_ID=s WANDB_RUN_ID=r", "s-r"),
         ("SLURM_JOB_ID=1 WANDB_RUN_ID=new-at-each-launch", "1"),
     ],
 )
 def test_id_is_detected(environment, expected, monkeypatch):
+    expected = expected or job_id()  # The command's.
     for setting in environment.split():
         monkeypatch.setenv(*setting.split("="))
     assert job_id() == expected
@@ -63,8 +71,11 @@ def test_id_that_spark_gives_every_job_counts_only_where_the_user_sets_it(tmp_pa
     assert PreemptCheckpoint(tmp_path).job_url == f"{tmp_path}/0"
 
 
-def test_id_with_an_unexpanded_variable_gets_a_warning(tmp_path):
+def test_id_with_an_unexpanded_variable_is_refused_unless_it_is_an_argument_or_exists(tmp_path, monkeypatch):
+    monkeypatch.setenv("LIGHTNING_PREEMPT_JOB_ID", "$(POD_NAME)")
+    Script().launch(tmp_path, job_id=None).refused("$(POD_NAME) in the job ID", "Correct LIGHTNING_PREEMPT_JOB_ID")
     assert "$(POD_NAME) in the job ID" in Script().launch(tmp_path, job_id="$(POD_NAME)").ok().output
+    assert "where it had finished" in Script().launch(tmp_path, job_id=None).ok().output
 
 
 def test_log_line_names_the_id_and_its_source(tmp_path, monkeypatch):
@@ -92,10 +103,7 @@ main()"""
     run = subprocess.run(
         [sys.executable, "sweep.py", "-m", "+lr=1,2"], cwd=tmp_path, capture_output=True, text=True, check=True
     )
-    assert [line for line in run.stdout.splitlines() if line.startswith("ID")] == [
-        "ID default-hydra0",
-        "ID default-hydra1",
-    ]
+    assert re.findall(r"ID sweep-\w{8}-(.*)", run.stdout) == ["hydra0", "hydra1"]
 
 
 @given(st.text(min_size=1) | st.sampled_from(["..", ".", "../x", "a/b", "_checkpoints", "a.", "x" * 300, "a\n"]))

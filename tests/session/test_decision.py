@@ -20,6 +20,10 @@ FACTS = {
     "just begun": {"is_saving": True, "is_far_from_durable": True},
     "outage": {"is_saving": True, "is_far_from_durable": True, "is_store_failing": True},
     "failed": {"has_failed": True},
+    "store failed": {"has_failed": True, "is_outage": True},
+    "retry due": {"is_retry_due": True},
+    "ctrl+c": {"level": PreemptionLevel.INTERRUPT},
+    "end hook": {"can_end_again": True},
     "fatal": {"is_fatal": True},
     "waited 5 s": {"waited_ms": 5000},
     "waited 7 s": {"waited_ms": 7000},
@@ -72,6 +76,20 @@ TABLE = """
     END         saved last                                  FINISH
     END         saved last, failed                          FAIL
     END         saved last, sigterm                         STOP
+    END         saved last, store failed                    WAIT
+    END         saved last, store failed, retry due         SAVE_LAST
+    END         saved last, store failed, fatal             FAIL
+    END         saved last, store failed, sigterm           STOP
+    STEP        unsaved, ctrl+c                             SAVE_LAST
+    LAST        unsaved                                     SAVE
+    LAST        unsaved, uploading                          WAIT
+    LAST        unsaved, outage                             GO_ON
+    LAST        unsaved, sigterm                            SAVE_LAST
+    END         unsaved, end hook                           SAVE_LAST
+    END         unsaved, end hook, sigterm                  STOP
+    END         unsaved, end hook, sigterm, just begun      WAIT
+    END         unsaved, end hook, sigterm, failed          SAVE_LAST
+    END         saved last, end hook, sigterm, uploading    CANCEL
 """
 
 
@@ -90,6 +108,7 @@ def test_no_state_leaves_unsaved_work_or_starts_a_second_save():
         if agreed.is_saving:
             assert action not in (Action.SAVE, Action.SAVE_LAST, Action.STOP, Action.FINISH), agreed
         else:
-            assert action not in (Action.WAIT, Action.CANCEL), agreed
+            assert action is not Action.CANCEL, agreed
+            assert action is not Action.WAIT or (agreed.is_outage and not agreed.must_stop), agreed
         if agreed.is_unsaved and not agreed.has_made_last_save:
             assert action not in (Action.STOP, Action.FINISH), agreed

@@ -32,6 +32,10 @@ class Model(pl.LightningModule):
     def training_step(self, batch):
         return self.layers(batch).square().mean()
 
+    def on_train_epoch_end(self):
+        if self.global_rank == 0:
+            report(rate=self.trainer.optimizers[0].param_groups[0]["lr"])
+
     def configure_optimizers(self):
         return torch.optim.Adam(self.parameters())
 
