@@ -4,7 +4,7 @@ from datetime import timedelta
 import numpy as np
 import pytest
 
-from lightning_preempt import ConfigurationError, PreemptCheckpoint
+from lightning_preempt import ConfigurationError, PreemptCheckpoint, job_id
 from lightning_preempt._durations import parse_duration
 from tests.support.training import Script
 
@@ -59,7 +59,7 @@ def test_job_url_is_readable_before_fit_and_survives_pickling(tmp_path):
         "s3://bucket/runs/", job_id=8841, name=0, every_n_train_steps=1e3, keep_last=np.int64(2)
     )
     assert pickle.loads(pickle.dumps(callback)).job_url == "s3://bucket/runs/8841/0"
-    assert PreemptCheckpoint(tmp_path / "new").job_url == f"{tmp_path}/new/default"
+    assert PreemptCheckpoint(tmp_path / "new").job_url == f"{tmp_path}/new/{job_id()}"
     assert not (tmp_path / "new").exists()
 
 

@@ -26,10 +26,19 @@ class UserFolder(ArtifactSource):
     PREFIX = "folder:"
     is_listed_in_background = True
 
-    def __init__(self, typed: str, folder: str, not_below: Collection[str], others: Collection[ArtifactSource]) -> None:
+    def __init__(
+        self,
+        typed: str,
+        folder: str,
+        not_below: Collection[str],
+        others: Collection[ArtifactSource],
+        *,
+        is_for_bucket: bool,
+    ) -> None:
         super().__init__(self.PREFIX + typed, folder)
         self._not_below = {os.path.realpath(each) for each in not_below}
         self._others = others
+        self._is_for_bucket = is_for_bucket
         self._has_warned = False
         self._given: dict[str, Signature] = {}
 
@@ -77,11 +86,11 @@ class UserFolder(ArtifactSource):
             os.replace(fetched, path)
 
     def _stays_on_machine(self, path: str) -> bool:
-        """A hidden or private file that training has not written, such as `.env`."""
+        """Of those that training has not written: a hidden one such as `.env`, and one that would not stay private."""
         if path not in self._given:
             return False
         is_hidden = any(part.startswith(".") for part in os.path.relpath(path, self.folder).split(os.sep))
-        is_private = not self._given[path][-1] & 0o044
+        is_private = self._is_for_bucket and not self._given[path][-1] & 0o044
         return (is_hidden or is_private) and self.is_given(path)
 
     def _belongs_elsewhere(self, path: str) -> bool:

@@ -15,6 +15,7 @@ from lightning_preempt._settings import Settings
 from lightning_preempt._store.chunks import ChunkStore, is_same
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
+from lightning_preempt._store.urls import is_in_bucket
 
 
 class ArtifactRestorer:
@@ -24,7 +25,13 @@ class ArtifactRestorer:
         self._job = job
         self._chunks = ChunkStore(job.store)
         folders = [
-            UserFolder(typed, folder, not_below={settings.dirpath, settings.job_url}, others=artifacts.values())
+            UserFolder(
+                typed,
+                folder,
+                not_below={settings.dirpath, settings.job_url},
+                others=artifacts.values(),
+                is_for_bucket=is_in_bucket(settings.dirpath),
+            )
             for typed, folder in settings.sync_dirs.items()
         ]
         # The folders come first, so that a stale copy in one never replaces a logger's own.

@@ -98,9 +98,9 @@ def thin_out(inventory: Inventory, keep: int | None, older_than: float | None, *
         valid = [_newest_valid(inventory, fit, line) for fit in fits]
         # Where nothing is whole, someone may yet mend what is there.
         chosen = set() if None in valid else chosen.difference(valid)
-        # The last whose buffers are finite too.
-        for fit in fits:
-            chosen -= retention.healthiest(inventory.job, inventory.history, inventory.history.candidates(fit, line))
+        for newest_valid in filter(None, valid):  # The last whose buffers are finite stays too.
+            older = [name for name in inventory.history.candidates(newest_valid.fit, line) if name <= newest_valid]
+            chosen -= retention.healthiest(inventory.job, inventory.history, older)
     newest = {name.fit: name for name in reversed(committed)}
     leftovers = {name for name in inventory.history.files.keys() - committed if name < newest.get(name.fit, name)}
     return Plan(inventory, sorted(chosen | leftovers))

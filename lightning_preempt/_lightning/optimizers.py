@@ -174,7 +174,7 @@ class Optimizers:
         if self._edited:
             self._edited.apply(self._start, is_within_epoch=is_within_epoch, is_resized=is_resized)
         self._start.keep_edits()
-        by_hook = [Edit(f"after on_train_start, {name}", *map(str, pair)) for name, pair in self._start.edits.items()]
+        by_hook = [Edit(f"{name} by on_train_start", *map(str, pair)) for name, pair in self._start.edits.items()]
         return [*self.edits, *(self._edited.applied if self._edited else ()), *by_hook]
 
     def _follow_script(self) -> None:

@@ -33,7 +33,7 @@ def outline_of(trainer: Trainer, data: Description, numbers: dict[str, str], exc
     hooks["training_step"] += methods_of(module, "forward")
     method: Description = {name_of_code(name): describe_code(found, module).digest for name, found in hooks.items()}
     code = describe_code([each for found in hooks.values() for each in found], module)
-    method.update(description.describe_constants(code))
+    method.update(description.describe_constants(describe_code(hooks["training_step"], module)))
     for cls, layer in {type(each): each for each in list(module.modules())[1:]}.items():
         if any(map(is_scripts_function, methods_of(layer, "forward"))):
             method[name_of_code(cls.__name__)] = describe_code(methods_of(layer, "forward"), layer).digest

@@ -9,6 +9,7 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_preempt._bases import Trainer
 from lightning_preempt._lightning.workarounds import counters_of
 from lightning_preempt._state.code import methods_of
+from lightning_preempt._state.schedules import inner_schedulers
 
 
 def configs_by_name(trainer: Trainer) -> dict[str, Any]:
@@ -60,4 +61,4 @@ def step_again(trainer: Trainer, scheduler: Any, config: Any, count: int) -> Non
 
 
 def _inner(scheduler: Any) -> list[object]:
-    return list(vars(scheduler).get("_schedulers", ())) if issubclass(type(scheduler), LRScheduler) else []
+    return list(inner_schedulers(scheduler)) if issubclass(type(scheduler), LRScheduler) else []

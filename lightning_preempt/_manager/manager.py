@@ -284,6 +284,8 @@ class CheckpointManager:
                     attempts = self.job.attempts_only()
                     self._check_claim(attempts, name, manifest)
                     self._compare_with_last(manifest.summary)
+                    if summary.get("finished") and save.status().is_cancelled:
+                        raise StoreError("The final save was cancelled, so the training has not finished.")
         except StateChangedError as error:
             if self._ranks.rank == 0:
                 log.warning(
@@ -353,7 +355,8 @@ class CheckpointManager:
             log.warning(f"Saving works again: step {name.step} is committed.")
         if has_diverged(manifest.summary) and not has_diverged(self.last_summary):
             log.warning(f"Weights at step {name.step} are NaN or infinite. The last finite checkpoint is kept.")
-        if manifest.summary.get("bad_buffers", 0) > self.last_summary.get("bad_buffers", 0) and self.last_summary:
+        has_more_bad_buffers = manifest.summary.get("bad_buffers", 0) > self.last_summary.get("bad_buffers", 0)
+        if has_more_bad_buffers and self.last_summary and manifest.is_finite:
             log.warning(
                 f"More buffers, such as batch-norm statistics, are NaN or infinite at step {name.step}. The last "
                 "checkpoint before that is kept, and `lightning-preempt rewind` goes back to it."

@@ -34,7 +34,10 @@ class PreemptionMonitor:
 
     def listen(self, requeue_signal: int | None) -> None:
         self._requeue_signal = requeue_signal
-        self._stop_signals = [*schedulers.stop_signals(), *unclaimed("SIGHUP")]
+        self._stop_signals = [
+            *schedulers.stop_signals(),
+            *(each for each in unclaimed("SIGHUP") if each != requeue_signal),
+        ]
         self.signals.interrupt = None if signal.SIGINT in self._stop_signals else next(iter(unclaimed("SIGINT")), None)
         self.signals.listen([*self._stop_signals, *filter(None, [requeue_signal, self.signals.interrupt])])
 

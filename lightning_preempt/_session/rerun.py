@@ -194,5 +194,5 @@ class Rerun:
         return IncompatibleCheckpointError(
             f"Nothing was trained: {self.settings.label} {state} another training: {listed(found)}. "
             f"{how_to_start_over(self.settings)} To go on from its weights, also pass its URL as ckpt_path. To use "
-            "them as they are, run `lightning-preempt export`."
+            "them as they are, run `lightning-preempt export`, or name what does not matter in exclude_state=."
         )

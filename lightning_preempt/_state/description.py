@@ -97,10 +97,10 @@ def describe_layers(module: torch.nn.Module) -> Description:
 
 
 def describe_constants(code: Code, *, whole_dicts: bool = False) -> Description:
-    """The plain globals and closures that `code` reads. Of a config, only the fields that it names."""
+    """The public, plain globals and closures that `code` reads. Of a config, only the fields that it names."""
     found: Description = {}
     for name, value in code.variables.items():
-        if _is_setting(value) and not isinstance(value, list | type | types.FunctionType):
+        if name[0] != "_" and _is_setting(value) and not isinstance(value, list | type | types.FunctionType):
             entries = _describe_setting(value, name)
             named = {key: each for key, each in entries.items() if re.sub(r".*\.|\[.*", "", key) in code.words}
             found.update(named or (entries if whole_dicts and type(value) is dict else {}))

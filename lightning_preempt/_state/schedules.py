@@ -34,7 +34,7 @@ def describe(scheduler: object, name: str) -> Description:
         found[f"{name}.{key}"] = "a function"
         found[f"the code of {name}.{key}"] = code.digest
         found.update({f"{name}.{key}.{each}": text for each, text in constants.items()})
-    for index, inner in enumerate(_inner(scheduler)):
+    for index, inner in enumerate(inner_schedulers(scheduler)):
         found.update(describe(inner, f"{name}.{index}"))
     return found
 
@@ -104,12 +104,12 @@ def _functions_in(value: object) -> list[Any]:
     ]
 
 
-def _inner(scheduler: object) -> Sequence[object]:
+def inner_schedulers(scheduler: object) -> Sequence[object]:
     found: Sequence[object] = attributes_of(scheduler).get("_schedulers", ())
     return found
 
 
 def _with_inner(scheduler: object) -> Iterator[object]:
     yield scheduler
-    for inner in _inner(scheduler):
+    for inner in inner_schedulers(scheduler):
         yield from _with_inner(inner)

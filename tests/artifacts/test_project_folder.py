@@ -4,6 +4,9 @@ import os
 import shutil
 import sys
 from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
 
 from tests.support.training import At, Script, kill_at
 
@@ -18,6 +21,7 @@ def launch(folder, *callbacks):
     def enter():
         os.chdir(folder / "project")
         sys.argv = ["train.py", "--config=mine.yaml"]
+        sys.modules["__main__"].__file__ = "train.py"
 
     return Script().launch(folder / "store", *callbacks, before=enter, sync_dirs=".")
 
@@ -46,10 +50,14 @@ def test_resume_replaces_only_what_training_wrote(tmp_path):
     assert texts(project)["notes.txt"] == "fix 10"
 
 
-def test_hidden_and_private_files_stay_on_the_machine_unless_training_wrote_them(tmp_path):
+@pytest.mark.parametrize("is_bucket", [False, True])
+def test_hidden_files_stay_on_the_machine_and_private_ones_stay_private(tmp_path, monkeypatch, is_bucket):
+    mount = SimpleNamespace(mountpoint=str(tmp_path / "store"), fstype="fuse.gcsfuse" if is_bucket else "nfs")
+    monkeypatch.setattr("psutil.disk_partitions", lambda **_: [mount])
     for name, mode in {".env": 0o644, "id_rsa": 0o600, ".ssh/config": 0o644, ".git/HEAD": 0o644}.items():
-        write(tmp_path / "project" / name, "the user's", mode)
+        write(tmp_path / "project" / name, name, mode)
     writes = At(2, lambda _: (write(".done", "hidden"), write("own", "private", 0o600), write(".git/HEAD", "moved")))
     launch(tmp_path, writes).ok()
     stored = {path.read_text(): path.stat().st_mode & 0o044 for path in tmp_path.glob("store/job/_files/*")}
-    assert (stored.keys(), stored["private"]) == ({"hidden", "private"}, 0)
+    assert stored.keys() == {"hidden", "private", *(() if is_bucket else ["id_rsa"])}
+    assert stored["private"] == stored.get("id_rsa", 0) == 0

@@ -258,7 +258,7 @@ class Scaled(Model):
 @pytest.mark.parametrize(
     ("changes", "words"),
     [
-        ({"callbacks": lambda: [SetsRate()]}, "you have changed optimizers.0.param_groups.0.lr"),
+        ({"callbacks": lambda: [SetsRate()]}, "you have changed optimizers.0.param_groups.0.lr by on_train_start"),
         ({"model": lambda: Scaled(2)}, "you have changed scale"),
         ({"trainer": {"accumulate_grad_batches": 2}}, "you have changed the Trainer's accumulate_grad_batches"),
         ({"train": lambda: loader(noisy=True, num_workers=1)}, "you have changed num_workers"),

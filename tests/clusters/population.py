@@ -1,4 +1,4 @@
-"""Two trials under Ray's population-based training. The worse one is killed once, after it has taken the other's state."""
+"""Two trials under population-based training. The worse is killed once, after it has taken the other's state."""
 
 import json
 import os

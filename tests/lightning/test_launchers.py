@@ -1,6 +1,7 @@
 """The same command, run twice, under each way of launching."""
 
 import json
+import os
 import signal
 
 import pytest
@@ -34,7 +35,9 @@ def weights(tmp_path_factory):
 def test_lightnings_launchers(tmp_path, weights, strategy, package, fate, code, step):
     command = [TRAIN, settings(dirpath="store", devices=2, strategy=strategy, plugin=strategy == "ddp_spawn")]
     first = Command(*command, cwd=tmp_path, PACKAGE=package, FATE=fate)
-    first.ends_with(code, then=lambda: wait_until(lambda: steps(tmp_path / "store", "default")[:1] == [step]))
+    first.ends_with(
+        code, then=lambda: wait_until(lambda: steps(tmp_path / "store", *os.listdir(tmp_path / "store"))[:1] == [step])
+    )
     assert "Traceback" not in first.output
     assert not first["after_fit"]
     second = Command(*command, cwd=tmp_path, PACKAGE=package, FATE=fate).ok()

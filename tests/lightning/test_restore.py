@@ -108,7 +108,7 @@ def test_changed_start_hook_takes_effect_once(tmp_path, hooks, rates):
     for number, (hook, expected) in enumerate(zip(hooks, rates, strict=True)):
         run = Script(kinds.HeadOnly).launch(tmp_path, *[rate(hook)] * bool(hook), kill_at(4 * number + 3)).killed()
         assert [seen[3] for key, seen in run.events() if key.startswith("batch")][:2] == [[expected]] * 2
-        assert ("That stands" in run.output) == (number > 0 and expected != rates[number - 1])
+        assert ("by on_train_start was" in run.output) == (number > 0 and expected != rates[number - 1])
 
 
 def test_hook_that_sets_the_configured_rate_is_no_change(tmp_path):

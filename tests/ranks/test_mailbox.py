@@ -85,7 +85,7 @@ def test_rank_that_has_gone_is_noticed(fate, is_remote, words, waiting_for, monk
     monkeypatch.setattr(peers, "BEAT_SECONDS", 0.02)
     monkeypatch.setattr(peers, "MISSED_BEATS", 10 if fate else 10_000)
     if is_remote:
-        monkeypatch.setattr(peers.Process, "find", lambda self: None)
+        monkeypatch.setattr(peers.Process, "is_local", False)
 
     def main():
         ranks = join()
@@ -116,7 +116,7 @@ def test_rank_that_is_only_slow_is_waited_for(case, monkeypatch):
     monkeypatch.setattr(peers, "BEAT_SECONDS", 0.01)
     monkeypatch.setattr(peers, "MISSED_BEATS", 40 if case == "beating" else 2)
     if case != "on this machine":
-        monkeypatch.setattr(peers.Process, "find", lambda self: None)
+        monkeypatch.setattr(peers.Process, "is_local", False)
 
     def main():
         ranks, looks, find_lost = join(), [], peers.Peers._find_lost

@@ -1,7 +1,5 @@
 """When checkpoints are taken, and what becomes of one in flight."""
 
-import os
-import signal
 import threading
 from types import SimpleNamespace
 
@@ -74,7 +72,7 @@ def fail(trainer):
 
 
 def interrupt(trainer):
-    os.kill(os.getpid(), signal.SIGINT)
+    raise KeyboardInterrupt  # As a script's own handler does.
 
 
 @pytest.mark.parametrize("trouble", [fail, interrupt])

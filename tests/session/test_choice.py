@@ -65,7 +65,7 @@ TABLE = """
     finished                    | longer                    | USER      | SAME 0
     stopped early               | shorter                   | USER      | SAME 0
     finished                    | shorter                   | USER      | REFUSED
-    finished                    | rate, longer              | USER      | REFUSED
+    finished                    | seed, longer              | USER      | REFUSED
     finished                    | code                      | USER      | REFUSED
     finished                    | code                      | COMMAND   | NEW
     finished                    | command                   | PLATFORM  | NEW

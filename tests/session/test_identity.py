@@ -48,7 +48,7 @@ def test_changed_hyperparameters_in_mid_run_are_shown_but_secrets_are_not(tmp_pa
     script(api_key="first secret").launch(tmp_path, kill_at(3)).killed()
     run = script(lr=2, api_key="second secret", extra={"depth": [3]}).launch(tmp_path).ok()
     assert run["start"] == 2
-    assert "have changed since the checkpoint: lr was 1 and is 2; extra.depth[0] was absent and is 3." in run.output
+    assert "takes effect from step 2: lr was 1 and is 2; extra.depth[0] was absent and is 3." in run.output
 
 
 def optimized(**options):
@@ -82,7 +82,7 @@ def finished(tmp_path_factory):
         ({"model": optimized(lr=0.1)}, "lr was 0.01 and is 0.1"),
         ({"model": optimized(lr=0.01, betas=(0.5, 0.9))}, "betas was (0.9, 0.999) and is (0.5, 0.9)"),
         ({"train": lambda: loader(20)}, "the length of train_dataloader.dataset was 16 and is 20"),
-        ({"train": shifted}, "train_dataloader.dataset.features holds other values"),
+        ({"train": shifted}, "train_dataloader.dataset.features has changed"),
         ({"train": lambda: loader(noisy=True)}, "dataset.noisy was 0 and is 1"),
     ],
     ids=lambda value: value if isinstance(value, str) else "",
@@ -117,8 +117,8 @@ def test_unseeded_script_gets_its_finished_job_back(tmp_path):
     assert script.launch(tmp_path).ok()["result"] == script.launch(tmp_path).ok()["result"]
 
 
-def test_difference_is_a_warning_where_training_goes_on(tmp_path):
+def test_difference_is_an_edit_where_training_goes_on(tmp_path):
     Script(optimized(lr=0.01)).launch(tmp_path, kill_at(3)).killed()
     run = Script(optimized(lr=0.1)).launch(tmp_path).ok()
-    assert (run["start"], run["batch 0.2"][3]) == (2, [0.01])
+    assert (run["start"], run["batch 0.2"][3]) == (2, [0.1])
     assert "lr was 0.01 and is 0.1" in run.output

@@ -123,10 +123,10 @@ def test_higher_limit_with_other_trainer_settings_is_the_next_training(tmp_path)
     assert (beginnings(run), results(run)) == ([(1, 0), (2, 0)], results(launch(program).ok()))
 
 
-def test_changed_earlier_training_is_a_warning_once_there_is_a_later_one(tmp_path):
+def test_changed_earlier_training_trains_anew_and_a_later_one_that_starts_alike_goes_on(tmp_path):
     launch(lambda fit: [fit(optimized(lr=0.01)()), fit(Model())], tmp_path, (2, 3)).killed()
     run = launch(lambda fit: [fit(optimized(lr=0.1)()), fit(Model())], tmp_path).ok()
-    assert beginnings(run) == [(2, 2)]
+    assert beginnings(run) == [(1, 0), (2, 2)]
     assert "lr was 0.01 and is 0.1" in run.output
 
 

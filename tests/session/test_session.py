@@ -95,7 +95,7 @@ def test_newer_attempt_stops_this_one(settings):
     def take_over(session):
         session.manager.wait()
         job = session.manager.job
-        job.claim(job.history().next_attempt(), copy.copy(session.manager._claim))
+        job.claim(job.history().next_attempt(), session.manager.fit, copy.copy(session.manager._claim))
 
     with pytest.raises(SupersededError):
         train(settings(), 99, at(3, take_over))

@@ -168,11 +168,11 @@ def test_sigint_is_a_preemption_where_the_platform_sends_it(tmp_path, variable, 
 @pytest.mark.parametrize(
     ("variable", "stdin"), [("OTHER", NO_TERMINAL), ("LSB_JOBID", stdin_is(lambda: pty.openpty()[1]))]
 )
-def test_ctrl_c_is_left_alone_elsewhere_and_on_a_terminal(tmp_path, variable, stdin, monkeypatch):
+def test_sigint_is_no_preemption_elsewhere_and_on_a_terminal(tmp_path, variable, stdin, monkeypatch):
     monkeypatch.setenv(variable, "1")
     run = Script(val=None).launch(tmp_path, At(5, interrupt_group), before=stdin, **RARELY).wait()
     assert run.codes != [143]
-    assert (steps(tmp_path), "batch 1.1" in run) == ([], False)
+    assert (steps(tmp_path), "batch 1.1" in run) == ([5], False)
 
 
 def test_handlers_from_before_fit_and_from_setup_both_run_and_the_later_stays(tmp_path):

@@ -7,6 +7,7 @@ import threading
 import time
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_preempt import list_checkpoints
 from tests.support.internals import Folder, manager_of
@@ -28,8 +29,10 @@ def test_ctrl_c_saves_and_then_interrupts(tmp_path, ranks, action, slow_steps):
     script = Script(
         train=lambda: loader(32 * ranks, num_workers=1), ranks=ranks, trainer={"accumulate_grad_batches": 2}
     )
-    run = script.launch(tmp_path, At(5, action, "on_train_batch_start"), **RARELY).ends_with(1)
-    assert all(words in run.output for words in ("Saving first", "Step 6 is committed", "Detected KeyboardInterrupt"))
+    sees = LambdaCallback(on_exception=lambda trainer, module, error: note("raised", type(error).__name__))
+    run = script.launch(tmp_path, At(5, action, "on_train_batch_start"), sees, **RARELY).ends_with(1)
+    assert [dict(run.events(rank))["raised"] for rank in range(ranks)] == ["KeyboardInterrupt"] * ranks
+    assert all(words in run.output for words in ("Saving first", "Step 6 is committed"))
     assert "Traceback" not in run.output
     assert_continues(script.launch(tmp_path).ok(), script.launch().ok(), 6, ranks)
 
@@ -38,7 +41,7 @@ def test_second_ctrl_c_leaves_at_once_and_an_echo_does_not(tmp_path):
     def interrupt(trainer):
         signal.raise_signal(signal.SIGINT)
         signal.raise_signal(signal.SIGINT)
-        Folder.put = lambda *_: (note("uploading"), time.sleep(600))
+        Folder._write = lambda *_: (note("uploading"), time.sleep(600))
 
     run = Script().launch(tmp_path, At(5, interrupt), **RARELY)
     wait_until(lambda: "uploading" in run)

@@ -140,7 +140,7 @@ class Offloads(Model):
 
 def test_memory_that_the_script_frees_is_copied_first(tmp_path):
     run = Script(Offloads, val=None, trainer={"max_epochs": 1}).launch(tmp_path, keep_last=9).ok()
-    assert steps(tmp_path) == [4, 3, 2, 1]
+    assert steps(tmp_path) == [4, 4, 3, 2, 1]  # Before and after its `on_train_end`.
     assert not run["is patched"]
 
 
@@ -180,7 +180,7 @@ def test_rank_0_may_work_at_the_end_for_longer_than_the_timeout(tmp_path):
         time.sleep(3) if trainer.is_global_zero else shorten_waits(trainer, 2)
 
     Script(val=None, ranks=2).launch(tmp_path, At(0, export, "on_train_end", None), every_n_train_steps=99).ok()
-    assert steps(tmp_path) == [6]
+    assert steps(tmp_path) == [6, 6]  # Before and after its `on_train_end`.
 
 
 def test_model_under_fsdp2_can_be_moved_after_fit(tmp_path):

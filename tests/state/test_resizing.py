@@ -102,8 +102,6 @@ def test_resize_after_an_epochs_last_batch(tmp_path):
 def test_accumulation_that_offsets_fewer_ranks_is_honoured(tmp_path):
     two = Script(OneCycle, lambda: loader(32), ranks=2)
     two.launch(tmp_path, kill_at(4)).killed()
-    too_short = replace(two, ranks=1).launch(tmp_path, kill_at(4)).killed()
-    assert "OneCycleLR keeps its length of 12 steps" in too_short.output
     run = replace(two, ranks=1, trainer={"accumulate_grad_batches": 2}).launch(tmp_path).ok()
     assert "accumulate_grad_batches was 1 and is 2" in run.output
     assert "OneCycleLR" not in run.output

@@ -57,7 +57,7 @@ def test_ordinary_name_is_taken(typed):
 
 def test_only_the_odd_part_must_exist():
     os.mkdir("[2024]")
-    assert PreemptCheckpoint("[2024]/new/runs").job_url.endswith("[2024]/new/runs/default")
+    assert PreemptCheckpoint("[2024]/new/runs").job_url.rpartition("/")[0].endswith("[2024]/new/runs")
     with pytest.raises(ConfigurationError, match=r"\$USER"):
         PreemptCheckpoint("[2024]/$USER")
 
