@@ -32,4 +32,5 @@ def _resume() -> None:
         gc.enable()
 
 
-os.register_at_fork(after_in_child=_resume)  # A loader's worker may be forked during the upload thread's pause.
+if hasattr(os, "register_at_fork"):  # A loader's worker may be forked during the upload thread's pause.
+    os.register_at_fork(after_in_child=_resume)

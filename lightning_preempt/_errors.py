@@ -13,6 +13,10 @@ class StoreError(PreemptError):
     """The store could not be read or written. This says nothing about the checkpoints in it."""
 
 
+class RequestError(StoreError):
+    """The store's client fails in itself, so waiting for the store would not help."""
+
+
 class CheckpointNotFoundError(PreemptError, FileNotFoundError):
     """The store answered, and holds no committed checkpoint at that URL."""
 

@@ -1,10 +1,10 @@
 """`ShardedIO` with the interface of a Lightning plugin. The callback saves and loads through one too."""
 
-import io
+import atexit
+import logging
 import os
-import re
+import sys
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Any
 
 import torch
@@ -13,25 +13,22 @@ from lightning_utilities.core.apply_func import apply_to_collection
 from lightning_preempt import _settings as check
 from lightning_preempt._bases import CheckpointIO
 from lightning_preempt._collector import gc_paused
-from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, PreemptError
-from lightning_preempt._io import fallback
+from lightning_preempt._errors import PreemptError
+from lightning_preempt._io import fallback, paths
 from lightning_preempt._io.keys import without_our_keys
 from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._io.reader import LoadOptions
 from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
 from lightning_preempt._io.sharded import ShardedIO
-from lightning_preempt._io.shards import RankShards
-from lightning_preempt._lightning.last_checkpoint import patch_last_lookup
+from lightning_preempt._lightning.plugin_patches import patch_for_plugin
 from lightning_preempt._log import log
 from lightning_preempt._ranks.ranks import Ranks
-from lightning_preempt._store import names, urls
-from lightning_preempt._store.checkpoint import read_manifest
-from lightning_preempt._store.job import Job
-from lightning_preempt._store.store import MissingObjectError, Store
+from lightning_preempt._store import urls
+from lightning_preempt._store.store import Store
 
 __all__ = ["ShardedCheckpointIO"]
 
-_ORDINARY_FILE_BYTES = 4 << 30  # Only to set the time limit of a read.
+_unreported: dict[int, PendingSave] = {}  # By plugin, the last task if nobody has waited for it.
 
 
 class ShardedCheckpointIO(ShardedIO, CheckpointIO):
@@ -44,12 +41,13 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
         storage_options: Passed to fsspec, on top of its own configuration.
     """
 
+    _pending: PendingSave | None
+
     def __init__(self, *, weights_only: bool = True, storage_options: dict[str, Any] | None = None) -> None:
         super().__init__(weights_only=check.flag(weights_only, "weights_only"))
         self._storage_options = check.options(storage_options)
-        self._last_lookup = patch_last_lookup()
-        self._process = os.getpid()
-        self._pending: PendingSave | None = None
+        self._patches = patch_for_plugin()
+        self._start_afresh()
 
     @gc_paused()
     def save_checkpoint(self, checkpoint: Any, path: str | os.PathLike[str], storage_options: Any = None) -> None:
@@ -61,24 +59,28 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
             storage_options: For this save, on top of the plugin's.
         """
         store = self._open(path, storage_options)
-        if os.path.isfile(store.url):
-            raise ConfigurationError(f"{store} is a file, and a checkpoint is a folder. Move it, or save elsewhere.")
-        if not urls.scheme_of(store.url):
-            with suppress(OSError):  # The save will report it.
-                os.makedirs(os.path.dirname(store.url), exist_ok=True)  # ModelCheckpoint may put a link there at once.
         self.wait()
         shards = self.copy(checkpoint)
         if (unsafe := {**shards.needs_code, **shards.needs_class}) and self._weights_only:
             place, kind = next(iter(unsafe.items()))
             log.warning(f"Loading {store} will be refused, because {place} is a {kind}. {SAFE_LOAD_FIX}")
         step = checkpoint.get("global_step") if isinstance(checkpoint, dict) else None
-        self._enqueue(lambda save: self._replace(Job(store), shards, max(step, 0) if type(step) is int else 0, save))
+        step = max(step, 0) if type(step) is int else 0
+
+        def upload(folder: Store, save: PendingSave) -> None:
+            with self.upload(shards, folder, {"step": step}, save):
+                return
+
+        self._will_exist[store.url] = True
+        self._enqueue(lambda save: paths.replace(store, step, lambda folder: upload(folder, save)))
 
     def wait(self) -> None:
         """Blocks until what was saved is committed, and raises what went wrong."""
         if pending := self._own_pending():
             pending.wait()
             self._pending = None
+            self._will_exist.clear()
+            _unreported.pop(id(self), None)
             if error := pending.status().error:
                 raise error
 
@@ -98,7 +100,7 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
             return torch.hub.load_state_dict_from_url(os.fspath(path), map_location="cpu", weights_only=weights_only)
         store = self._open(path)
         if not fallback.is_ours(store):
-            return torch.load(_ordinary_file(store), map_location=map_location or "cpu", weights_only=weights_only)
+            return torch.load(paths.ordinary_file(store), map_location=map_location or "cpu", weights_only=weights_only)
         state = without_our_keys(fallback.load(store, LoadOptions(weights_only)).state)
         if isinstance(map_location, str | torch.device) and torch.device(map_location).type != "cpu":
             return apply_to_collection(state, torch.Tensor, lambda tensor: tensor.to(map_location))
@@ -109,7 +111,8 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
         store = self._open(path)
         pending = self._own_pending()
         is_saving = pending and pending.status().is_running
-        self._enqueue(lambda _: _remove(Job(store)))
+        self._will_exist[store.url] = False
+        self._enqueue(lambda _: paths.remove(store))
         if not is_saving:
             self.wait()
 
@@ -119,16 +122,17 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
         self.release()
 
     def __getstate__(self) -> dict[str, object]:
-        return {**vars(self), **dict.fromkeys(("_last_lookup", "_copier", "_writer", "_pending"))}
+        return {**vars(self), **dict.fromkeys(("_patches", "_copier", "_writer", "_pending"))}
 
     def __setstate__(self, state: dict[str, object]) -> None:
-        vars(self).update(state, _last_lookup=patch_last_lookup())
+        vars(self).update(state, _patches=patch_for_plugin())
         self._start_afresh()
 
     def _start_afresh(self) -> None:
         self.connect(Ranks())
         self._process = os.getpid()
         self._pending = None
+        self._will_exist: dict[str, bool] = {}  # By URL, once the tasks under way are done.
 
     def _own_pending(self) -> PendingSave | None:
         if self._process != os.getpid():  # A fork has none of the threads.
@@ -148,69 +152,47 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
                 log.error(str(error))  # At once, since `wait` may come much later or never.
                 raise
 
-        self._pending = PendingSave(run)
+        self._pending = _unreported[id(self)] = PendingSave(run)
         self._pending.start()
 
-    def _replace(self, job: Job, shards: RankShards, step: int, save: PendingSave) -> None:
-        """The path is a job of its own that keeps one checkpoint."""
-        history = job.history()
-        _refuse_real_job(job, bool(history.recorded_attempts))
-        history = job.prune(history, history.abandoned(history.next_attempt(), fit=1))
-        name = names.CheckpointName(history.next_attempt(), history.next_sequence(), fit=1, step=step)
-        with self.upload(shards, job.folder(name), {"step": step}, save):
-            replaced = sorted(filter(name.replaces, history.files))
-        job.prune(history, replaced)
+    # For Lightning, through `plugin_patches`.
+
+    def _holds(self, path: str) -> bool:
+        store = self._open(path)
+        return self._will_exist[store.url] if store.url in self._will_exist else paths.holds_checkpoint(store)
+
+    def _link(self, target: str, path: str) -> None:
+        stores = self._open(target), self._open(path)
+        self._will_exist[stores[1].url] = True
+        self._enqueue(lambda _: paths.link(*stores))
 
     def _find_last(self, places: list[tuple[str, str]], ask_lightning: Callable[[], str | None]) -> str | None:
-        """The newest committed checkpoint in these folders whose name matches that folder's pattern."""
         self.wait()
-        found = []
-        for folder, pattern in places:
-            store = self._open(folder)
-            for key in store.list():
-                if match := re.fullmatch(rf"(({pattern})/{names.CHECKPOINTS}/[^/]+)/{names.MANIFEST}", key):
-                    with suppress(CheckpointNotFoundError):
-                        found.append((read_manifest(store / match[1]).summary["time"], (store / match[2]).url))
-        if found:
-            return max(found)[1]
+        if ours := paths.newest_last((self._open(folder), pattern) for folder, pattern in places):
+            return ours
         theirs = ask_lightning()
-        return None if theirs and os.path.isdir(theirs) and not Job(self._open(theirs)).history().committed else theirs
+        return None if theirs and os.path.isdir(theirs) and not self._holds(theirs) else theirs
 
     def _open(self, path: str | os.PathLike[str], storage_options: object = None) -> Store:
         return Store.open(urls.normalize(path, "path"), {**self._storage_options, **check.options(storage_options)})
 
 
 def for_callback(*, weights_only: bool) -> ShardedCheckpointIO:
-    """One that is no Trainer's plugin, and so leaves Lightning's search for `ckpt_path="last"` alone."""
+    """One that is no Trainer's plugin, and so leaves Lightning's classes alone."""
     sharded_io = ShardedCheckpointIO(weights_only=weights_only)
-    del sharded_io._last_lookup
+    del sharded_io._patches
     return sharded_io
 
 
-def _remove(job: Job) -> None:
-    _refuse_real_job(job, bool(job.recorded_attempts()))
-    if fallback.is_ours(job.store):
-        job.delete()
-    elif not os.path.isdir(job.store.url):
-        parent, name = _split(job.store)
-        parent.delete(name)
+@atexit.register
+def _fail_after_lost_save() -> None:
+    """Python would exit with 0, since nobody was there to be told. Only a forced exit changes the status this late."""
+    if any(task.status().error for task in _unreported.values()):
+        log.error("The last save failed, so the process exits with 1.")
+        logging.shutdown()
+        sys.stdout.flush()
+        os._exit(1)
 
 
-def _refuse_real_job(job: Job, is_real: bool) -> None:
-    if is_real:
-        raise ConfigurationError(f"{job.store} is the folder of a PreemptCheckpoint job. Choose another path.")
-
-
-def _ordinary_file(store: Store) -> str | io.BytesIO:
-    if urls.scheme_of(store.url):
-        parent, name = _split(store)
-        with suppress(MissingObjectError):
-            return io.BytesIO(parent.get(name, _ORDINARY_FILE_BYTES))
-    elif os.path.isfile(store.url):
-        return store.url
-    raise CheckpointNotFoundError(f"There is no checkpoint at {store}.")
-
-
-def _split(store: Store) -> tuple[Store, str]:
-    parent, _, name = store.url.rpartition("/")
-    return Store.open(parent or "/", store.storage_options), name
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_unreported.clear)

@@ -7,7 +7,7 @@ from collections.abc import Collection, Iterator
 from contextlib import suppress
 
 from lightning_preempt._artifacts.reading import Signature, signature_of
-from lightning_preempt._artifacts.source import ASIDE_SUFFIX, ArtifactSource, set_aside
+from lightning_preempt._artifacts.source import ASIDE_SUFFIX, ArtifactSource, aside_name, set_aside
 from lightning_preempt._log import counted, log, printable
 from lightning_preempt._platforms import command
 from lightning_preempt._store import names
@@ -74,7 +74,7 @@ class UserFolder(ArtifactSource):
 
     def install(self, fetched: str, path: str) -> None:
         """The local file may hold something that was never stored."""
-        spare = (f"{path}{ASIDE_SUFFIX}{f'-{number}' if number > 1 else ''}" for number in itertools.count(1))
+        spare = (aside_name(path, number) for number in itertools.count(1))
         aside = next(name for name in spare if not os.path.lexists(name))
         is_plain_file = os.path.isfile(path) and not os.path.islink(path) and os.stat(path).st_nlink == 1
         if is_plain_file and os.access(path, os.W_OK):

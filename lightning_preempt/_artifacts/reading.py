@@ -7,10 +7,9 @@ import time
 import weakref
 from collections.abc import Callable
 from contextlib import suppress
-from functools import partial
 from pathlib import Path
 
-from lightning_preempt._store.chunks import CHUNK_BYTES, Read, begins_with
+from lightning_preempt._store.chunks import CHUNK_BYTES, Read, begins_with, reader_of
 from lightning_preempt._store.manifest import SyncedFile
 
 Signature = tuple[int, ...]
@@ -23,14 +22,15 @@ class OpenFile:
     """Held open, a file can still be read after ModelCheckpoint has deleted it."""
 
     def __init__(self, path: str, *, at_once_up_to: float = 0) -> None:
-        self._descriptor = os.open(path, os.O_RDONLY)
-        weakref.finalize(self, os.close, self._descriptor)
+        file = open(path, "rb", buffering=0)  # noqa: SIM115
+        weakref.finalize(self, file.close)
+        self._descriptor = file.fileno()
         status = os.fstat(self._descriptor)
         self.signature = signature_of(status)
         self.size = status.st_size
         self.mode = status.st_mode & 0o777
         self.age = time.time() - status.st_mtime
-        self.read: Read = partial(os.pread, self._descriptor)
+        self.read: Read = reader_of(file)
         if self.size <= at_once_up_to:
             data = self.read(self.size, 0)
             self.read = lambda length, start: data[start : start + length]

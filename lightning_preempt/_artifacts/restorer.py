@@ -5,7 +5,7 @@ from collections.abc import Set
 from contextlib import suppress
 
 from lightning_preempt._artifacts.folders import UserFolder
-from lightning_preempt._artifacts.source import ArtifactSource
+from lightning_preempt._artifacts.source import ArtifactSource, for_each_file
 from lightning_preempt._artifacts.uploader import ArtifactUploader
 from lightning_preempt._errors import DamagedCheckpointError, StoreError
 from lightning_preempt._io.reader import Checkpoint
@@ -15,6 +15,7 @@ from lightning_preempt._settings import Settings
 from lightning_preempt._store.chunks import ChunkStore, is_same
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
+from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.urls import is_in_bucket
 
 
@@ -39,16 +40,14 @@ class ArtifactRestorer:
         self._restored: SyncedFolders = {}
         self.own_files: list[str] = []  # Those that this attempt has begun, for its record.
 
-    def restore(self, checkpoint: Checkpoint | None, ranks: Ranks) -> None:
+    def restore(self, checkpoint: Checkpoint | None, name: CheckpointName | None, ranks: Ranks) -> None:
         """Every rank must call this."""
-        synced = self._follow_moves(checkpoint.manifest.synced) if checkpoint else {}
-        ranks.on_first(lambda: self._restore(synced))
-        for key in synced.keys() & self._sources.keys():
-            assert checkpoint is not None
-            self._sources[key].adapt(checkpoint.state)
+        for key, reconciled in ranks.on_first(lambda: self._restore(checkpoint, name)).items():
+            if checkpoint and key in self._sources:
+                self._sources[key].adapt(checkpoint.state, reconciled)
 
-    def uploader(self) -> ArtifactUploader:
-        return ArtifactUploader(self._chunks, self._sources, self._restored)
+    def uploader(self, job: Job) -> ArtifactUploader:
+        return ArtifactUploader(ChunkStore(job.store), self._sources, self._restored)
 
     def _follow_moves(self, synced: SyncedFolders) -> SyncedFolders:
         """A scratch folder's path often changes with each attempt, all but its last part."""
@@ -65,7 +64,8 @@ class ArtifactRestorer:
                 synced[new[0]] = synced.pop(old[0])
         return synced
 
-    def _restore(self, synced: SyncedFolders) -> None:
+    def _restore(self, checkpoint: Checkpoint | None, name: CheckpointName | None) -> dict[str, object]:
+        synced = self._follow_moves(self._job.synced_files(name, checkpoint.manifest)) if checkpoint else {}
         self._restored = {key: held for key, held in synced.items() if held and key not in self._sources}
         for key, held in self._restored.items():
             log.warning(
@@ -73,23 +73,37 @@ class ArtifactRestorer:
                 "They stay in the store for one that does."
             )
         self.own_files = [name for source in self._sources.values() for name in source.own_files()]
+        reconciled = {}
         for key, source in self._sources.items():
-            self._restored[key] = {
-                name: file for name, file in synced.get(key, {}).items() if self._fetch(source, name, file)
-            }
-            paths = [os.path.join(source.folder, name) for name in self._restored[key]]
-            source.restored(paths)
-            source.note_start(
-                {os.path.join(source.folder, n) for n, file in self._restored[key].items() if not file.is_given}
-            )
-            source.hide_lost(self._files_of_earlier_attempts, restored=paths)
+            restored = self._restore_source(source, synced.get(key, {}))
+            self._restored[key] = {os.path.relpath(path, source.folder): file for path, file in restored.items()}
+            if checkpoint and key in synced:
+                reconciled[key] = source.reconcile(checkpoint.state, restored)
+        return reconciled
+
+    def _restore_source(self, source: ArtifactSource, held: dict[str, SyncedFile]) -> dict[str, SyncedFile]:
+        """Returns those that the disk now holds as they are stored, by path."""
+        stored = {os.path.join(source.folder, name): file for name, file in held.items()}
+        restored = {}
+
+        def fetch(path: str) -> None:
+            if self._fetch(source, path, stored[path]):
+                restored[path] = stored[path]
+
+        for_each_file(fetch, {path: file.size for path, file in stored.items()})
+        present = [
+            path for path, file in stored.items() if path in restored or (file.is_given and os.path.isfile(path))
+        ]
+        source.restored(present)
+        source.note_start({path for path, file in restored.items() if not file.is_given})
+        source.hide_lost(self._files_of_earlier_attempts, restored=present)
+        return dict(sorted(restored.items()))
 
     def _files_of_earlier_attempts(self) -> set[str]:
         records = self._job.records()
         return {name for start, _ in records.values() for name in start.get("event_files", [])} - set(self.own_files)
 
-    def _fetch(self, source: ArtifactSource, name: str, file: SyncedFile) -> bool:
-        path = os.path.join(source.folder, name)
+    def _fetch(self, source: ArtifactSource, path: str, file: SyncedFile) -> bool:
         top = os.path.realpath(source.folder)
         if os.path.commonpath([top, os.path.realpath(os.path.dirname(path))]) != top:
             log.warning(printable(f"Not restoring {path}: a link leads out of {source.folder}."))

@@ -1,13 +1,17 @@
 """What a kind of local file must say about itself to be kept."""
 
 import os
-from collections.abc import Callable, Collection, Iterable
+from collections.abc import Callable, Collection, Iterable, Mapping
 
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._log import log, printable
-from lightning_preempt._store.manifest import SyncedFile
+from lightning_preempt._store.chunks import CHUNK_BYTES
+from lightning_preempt._store.manifest import SyncedFile, checksum
+from lightning_preempt._store.store import PARALLEL_REQUESTS
+from lightning_preempt._store.threads import in_parallel
 
 ASIDE_SUFFIX = ".before-resume"
+_MAX_NAME_BYTES = 255
 
 
 class ArtifactSource:
@@ -35,7 +39,11 @@ class ArtifactSource:
 
     def is_users(self, path: str, file: SyncedFile) -> bool:
         """Then the stored copy never replaces a local file."""
-        return False
+        return file.is_given
+
+    def scores(self) -> dict[str, str]:
+        """By path, for files that are ranked."""
+        return {}
 
     def note_start(self, written: Collection[str]) -> None:
         """Called on rank 0 before training, with the files that earlier attempts have `written`."""
@@ -58,8 +66,29 @@ class ArtifactSource:
     def hide_lost(self, of_earlier_attempts: Callable[[], Collection[str]], restored: Collection[str]) -> None:
         """Called on rank 0, where such files may hold steps that were lost."""
 
-    def adapt(self, checkpoint: StateTree) -> None:
+    def reconcile(self, checkpoint: StateTree, restored: Mapping[str, SyncedFile]) -> object:
+        """Called on rank 0. Returns what the checkpoint should say of the files, now that it is known which exist."""
+        return None
+
+    def adapt(self, checkpoint: StateTree, reconciled: object) -> None:
         """Called on every rank, before Lightning loads the checkpoint."""
+
+
+def for_each_file(function: Callable[[str], None], sizes: Mapping[str, float]) -> None:
+    """The small ones first, and side by side. A large one has the requests to itself, which bounds the memory."""
+    ordered = sorted(sizes, key=sizes.__getitem__)
+    small = [path for path in ordered if sizes[path] <= CHUNK_BYTES]
+    in_parallel(function, small, PARALLEL_REQUESTS, ramp_seconds=0.005)
+    for path in ordered[len(small) :]:
+        function(path)
+
+
+def aside_name(path: str, number: int) -> str:
+    folder, name = os.path.split(path)
+    suffix = ASIDE_SUFFIX + (f"-{number}" if number > 1 else "")
+    if len(os.fsencode(name + suffix)) > _MAX_NAME_BYTES:
+        name = f"{name[:40]}-{checksum(os.fsencode(name))[:8]}"
+    return os.path.join(folder, name + suffix)
 
 
 def set_aside(path: str, aside: str, move: Callable[[str, str], object]) -> None:

@@ -3,18 +3,19 @@
 import math
 import os
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import contextmanager
+from collections.abc import Callable, Collection, Iterator, Mapping
+from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
 from lightning_preempt._artifacts.reading import OpenFile, Signature, memory_mapped, open_between_writes, signature_of
-from lightning_preempt._artifacts.source import ArtifactSource
+from lightning_preempt._artifacts.source import ArtifactSource, for_each_file
 from lightning_preempt._log import log, printable
 from lightning_preempt._store.chunks import ChunkStore, begins_with
 from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
 from lightning_preempt._store.names import Attempt
 
 SETTLING_SECONDS = 1.0  # A save waits this long, in all, for files that are being rewritten.
+_MAX_OPEN_FILES = 32  # For each source. Further ones are opened when their turn comes.
 _TRIES = 3
 
 
@@ -26,113 +27,91 @@ class _Version(NamedTuple):
 
 
 class ArtifactUploader:
-    """Stores each version of a file once. The training thread and the upload thread take turns at it."""
+    """Stores each version of a file once. One upload runs at a time."""
 
     def __init__(self, chunks: ChunkStore, sources: Mapping[str, ArtifactSource], restored: SyncedFolders) -> None:
         """What `restored` holds for none of the sources goes on into every manifest, so that it is never deleted."""
+        self.sources = sources
+        self.committed = restored  # The last whole set of files.
         self._chunks = chunks
-        self._sources = sources
-        self._unclaimed = {key: held for key, held in restored.items() if key not in sources}
-        self._versions = {path: _Version(None, file) for path, file in self._by_path(restored).items()}
+        self._versions: dict[str, _Version] = {}
         self._warned_of: set[str] = set()
+        for key, source in sources.items():
+            for name, file in restored.get(key, {}).items():
+                path = os.path.join(source.folder, name)
+                with suppress(OSError):
+                    signature = None if source.is_listed_in_background else signature_of(os.stat(path))
+                    self._versions[path] = _Version(signature, file)
         self.note_commit(restored)
 
-    def capture(self) -> Callable[[Attempt], SyncedFolders]:
-        """Call at a boundary. The result uploads what has changed, and is for a background thread."""
-        opened = {
-            key: {path: self._open_if_changed(source, path) for path in source.files()}
-            for key, source in self._sources.items()
-            if not source.is_listed_in_background
-        }
+    def capture(self) -> "FilesAtBoundary | None":
+        return FilesAtBoundary(self) if self.sources or self.committed else None
 
-        def upload(attempt: Attempt) -> SyncedFolders:
-            self._chunks.take_stock()
-            self._versions = {path: each for path, each in self._versions.items() if self._chunks.holds(each.file)}
-            synced = dict(self._unclaimed)
-            deadline = time.monotonic() + SETTLING_SECONDS
-            for key, source in self._sources.items():
-                if key in opened:
-                    paths = list(opened[key])
-                    for path, file in opened[key].items():
-                        self._store_from_boundary(attempt, source, path, file)
-                else:
-                    self._store_as_found(attempt, paths := list(source.files()), deadline)
-                stored = (path for path in paths if path in self._versions)
-                synced[key] = {
-                    os.path.relpath(path, source.folder): self._versions[path].file._replace(
-                        is_given=source.is_given(path)
-                    )
-                    for path in stored
-                }
-            return synced
-
-        return upload
-
-    def note_commit(self, synced: SyncedFolders) -> None:
+    def note_commit(self, synced: SyncedFolders) -> Collection[str]:
         """Chunks that the newest manifest does not name may be deleted at any time."""
-        kept = self._by_path(synced)
-        self._versions = {path: version for path, version in self._versions.items() if path in kept}
-        self._chunks.reuse_only(file for held in synced.values() for file in held.values())
-
-    def _by_path(self, synced: SyncedFolders) -> dict[str, SyncedFile]:
-        return {
-            os.path.join(source.folder, name): file
-            for key, source in self._sources.items()
-            for name, file in synced.get(key, {}).items()
+        self.committed = synced
+        kept = {
+            os.path.join(source.folder, name) for key, source in self.sources.items() for name in synced.get(key, ())
         }
+        self._versions = {path: version for path, version in self._versions.items() if path in kept}
+        return self._chunks.reuse_only(file for held in synced.values() for file in held.values())
 
-    def _is_stored(self, path: str) -> bool:
-        return path in self._versions and self._versions[path].signature == signature_of(os.stat(path))
+    def version(self, path: str) -> SyncedFile | None:
+        found = self._versions.get(path)
+        return found.file if found else None
 
-    def _open_if_changed(self, source: ArtifactSource, path: str) -> OpenFile | None:
+    def is_stored(self, path: str) -> bool:
+        found = self._versions.get(path)
+        with suppress(OSError):
+            return found is not None and found.signature == signature_of(os.stat(path))
+        return False
+
+    def open_if_changed(self, source: ArtifactSource, path: str) -> OpenFile | None:
         with self._unless_unreadable(path):
-            if not self._is_stored(path):
+            if not self.is_stored(path):
                 return OpenFile(path, at_once_up_to=math.inf if source.is_rewritten_at_will else 0)
         return None
 
-    def _put(self, attempt: Attempt, file: OpenFile) -> SyncedFile:
-        return self._chunks.put(attempt, file.read, file.size, is_private=not file.mode & 0o044)._replace(
-            mode=file.mode
-        )
+    def begin_round(self, attempt: Attempt, pause: Callable[[], None]) -> None:
+        self._chunks.begin_round(attempt, pause)
+        self._versions = {path: each for path, each in self._versions.items() if self._chunks.holds(each.file)}
 
-    def _store_from_boundary(self, attempt: Attempt, source: ArtifactSource, path: str, file: OpenFile | None) -> None:
+    def store_from_boundary(self, source: ArtifactSource, path: str, file: OpenFile | None, score: str | None) -> None:
         """For Lightning's own files. One that is rewritten each time it is read stays at the version stored before."""
         for _ in range(_TRIES):
             writes = source.writes
             is_late = file is None
             # What is opened in here, away from a boundary, may be half written.
-            if not (file := file or (None if writes % 2 else self._open_if_changed(source, path))):
+            if not (file := file or (None if writes % 2 else self.open_if_changed(source, path))):
                 return
-            stored = self._put(attempt, file)
+            stored = self._put(path, file)._replace(score=score)
             is_whole = source.only_grows or source.is_rewritten_at_will or file.is_unchanged()
             if is_whole and not (is_late and writes != source.writes):
                 self._versions[path] = _Version(file.signature, stored)
                 return
             file = None
 
-    def _store_as_found(self, attempt: Attempt, paths: list[str], deadline: float) -> None:
+    def store_as_found(self, path: str, is_mapped: Callable[[str], bool], deadline: float) -> None:
         """For the user's files, which may be written at any time. Each is stored as it is now, and never left stale."""
-        if not paths:
-            return
-        is_mapped = memory_mapped()
-        for path in paths:
-            with self._unless_unreadable(path):
-                if self._is_stored(path) and not is_mapped(path):
-                    continue
-                earlier = self._versions[path].file if path in self._versions else None
-                file, is_whole = open_between_writes(path, earlier, deadline)
-                stored = self._put(attempt, file)
-                self._versions[path] = _Version(
-                    None if file.may_change_unseen or is_mapped(path) else file.signature, stored
+        with self._unless_unreadable(path):
+            if self.is_stored(path) and not is_mapped(path):
+                return
+            file, is_whole = open_between_writes(path, self.version(path), deadline)
+            stored = self._put(path, file)
+            self._versions[path] = _Version(
+                None if file.may_change_unseen or is_mapped(path) else file.signature, stored
+            )
+            may_be_mixed = (is_mapped(path) or not file.is_unchanged()) and not begins_with(file.read, stored)
+            if not is_whole or may_be_mixed:
+                self._warn(
+                    path,
+                    f"{path} was changing while it was read, so its stored copy may be incomplete or mix two "
+                    "moments. To avoid that, write it under another name and rename it.",
                 )
-                if not is_whole or (
-                    (is_mapped(path) or not file.is_unchanged()) and not begins_with(file.read, stored)
-                ):
-                    self._warn(
-                        path,
-                        f"{path} was changing while it was read, so its stored copy may be incomplete or mix two "
-                        "moments. To avoid that, write it under another name and rename it.",
-                    )
+
+    def _put(self, path: str, file: OpenFile) -> SyncedFile:
+        stored = self._chunks.put(file.read, file.size, self.version(path), is_private=not file.mode & 0o044)
+        return stored._replace(mode=file.mode)
 
     @contextmanager
     def _unless_unreadable(self, path: str) -> Iterator[None]:
@@ -146,3 +125,72 @@ class ArtifactUploader:
         if path not in self._warned_of:
             self._warned_of.add(path)
             log.warning(printable(message))
+
+
+class FilesAtBoundary:
+    """Make it on the training thread. The rest is for the background."""
+
+    def __init__(self, uploader: ArtifactUploader) -> None:
+        self._uploader = uploader
+        self._paths: dict[str, list[str]] = {}  # By source.
+        self._opened: dict[str, OpenFile | None] = {}
+        self._scores: dict[str, str] = {}
+        self._done: set[str] = set()
+        for key, source in uploader.sources.items():
+            if not source.is_listed_in_background:
+                self._paths[key] = list(source.files())
+                self._scores.update(source.scores())
+                changed = [path for path in self._paths[key] if not uploader.is_stored(path)]
+                self._opened.update(
+                    {path: uploader.open_if_changed(source, path) for path in changed[:_MAX_OPEN_FILES]}
+                )
+
+    def upload(self, attempt: Attempt, pause: Callable[[], None]) -> SyncedFolders:
+        uploader = self._uploader
+        uploader.begin_round(attempt, pause)
+        deadline = time.monotonic() + SETTLING_SECONDS
+        for key, source in uploader.sources.items():
+            if source.is_listed_in_background:
+                self._paths[key] = list(source.files())
+            self._upload_source(source, self._paths[key], deadline)
+        return {**uploader.committed, **{key: self._table(key) for key in uploader.sources}}
+
+    def stored_so_far(self) -> SyncedFolders:
+        """What is not of this boundary gives way to a local file, where the disk has survived."""
+        synced = dict(self._uploader.committed)
+        for key in self._uploader.sources:
+            older = {name: file._replace(is_given=True) for name, file in synced.get(key, {}).items()}
+            paths = self._paths.get(key)
+            is_whole = paths is not None and all(map(self._is_current, paths))
+            synced[key] = self._table(key) if is_whole else {**older, **self._table(key, only=self._is_current)}
+        return synced
+
+    def _upload_source(self, source: ArtifactSource, paths: list[str], deadline: float) -> None:
+        is_mapped = memory_mapped() if paths and source.is_listed_in_background else None
+
+        def store(path: str) -> None:
+            if is_mapped:
+                self._uploader.store_as_found(path, is_mapped, deadline)
+            else:
+                self._uploader.store_from_boundary(source, path, self._opened.pop(path, None), self._scores.get(path))
+            self._done.add(path)
+
+        for_each_file(store, {path: _size(path) for path in paths})
+
+    def _is_current(self, path: str) -> bool:
+        return path in self._done or self._uploader.is_stored(path)
+
+    def _table(self, key: str, only: Callable[[str], bool] = lambda path: True) -> dict[str, SyncedFile]:
+        source = self._uploader.sources[key]
+        versions = {path: self._uploader.version(path) for path in self._paths.get(key, ()) if only(path)}
+        return {
+            os.path.relpath(path, source.folder): file._replace(is_given=source.is_given(path))
+            for path, file in versions.items()
+            if file
+        }
+
+
+def _size(path: str) -> float:
+    with suppress(OSError):
+        return os.path.getsize(path)
+    return math.inf  # It has been deleted, and is held open.

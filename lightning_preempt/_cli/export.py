@@ -1,10 +1,13 @@
 """Writes a checkpoint out as an ordinary file."""
 
 import os
+import shutil
 from argparse import Namespace
 from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 
+import psutil
 import torch
 from safetensors.torch import save_file
 
@@ -15,9 +18,11 @@ from lightning_preempt._io.keys import OPTIONAL_KEYS, StateTree, without_our_key
 from lightning_preempt._io.reader import LoadOptions
 from lightning_preempt._io.rebuild import items_of
 from lightning_preempt._log import listed, printable
+from lightning_preempt._processes import this_machine
 from lightning_preempt._secrets import PLACEHOLDER
 from lightning_preempt._state.module import plain_name
 from lightning_preempt._state.optimizers import has_zero_partitions
+from lightning_preempt._store.manifest import checksum
 from lightning_preempt._store.store import Store
 
 
@@ -28,25 +33,38 @@ def export(
     select = (lambda tree: _only_weights(tree, prefix or "")) if prefix or out.suffix == ".safetensors" else None
     loaded = load(store, LoadOptions(weights_only, on_progress=advance, select=select))
     state = without_our_keys(loaded.state)
-    partial = out.with_name(f".{out.name}.{os.getpid()}.partial")
     omissions = _make_ordinary(state) if out.suffix == ".ckpt" and isinstance(state, dict) else []
     try:
-        out.parent.mkdir(parents=True, exist_ok=True)
-        if out.suffix == ".safetensors":
-            partial.touch()
-            mode = partial.stat().st_mode
-            save_file(_weights(state["state_dict"]), partial, metadata={"format": "pt"})
-            partial.chmod(mode)  # Safetensors ignores the umask.
-        else:
-            with open(partial, "wb") as file:
-                torch.save(state, file)
-        partial.replace(out)
+        with _replacing(out) as partial:
+            if out.suffix == ".safetensors":
+                save_file(_weights(state["state_dict"]), partial, metadata={"format": "pt"})
+            else:
+                with open(partial, "wb") as file:
+                    torch.save(state, file)
     except (OSError, RuntimeError) as error:
         raise StoreError(printable(f"Cannot write {out}: {error}")) from None
-    finally:
-        if partial.exists():
-            partial.unlink()
     return loaded.folder, omissions
+
+
+@contextmanager
+def _replacing(out: Path) -> Iterator[Path]:
+    """`out` changes only once its successor is whole, and keeps its permissions."""
+    prefix = f".export-{checksum(this_machine().encode())[:8]}-"
+    for left in out.parent.glob(f"{prefix}*"):  # By an export that was killed.
+        pid = left.name.removeprefix(prefix)
+        if pid.isdecimal() and not psutil.pid_exists(int(pid)):
+            shutil.rmtree(left, ignore_errors=True)
+    folder = out.with_name(f"{prefix}{os.getpid()}")
+    try:
+        folder.mkdir(0o700, parents=True, exist_ok=True)
+        partial = folder / "partial"
+        partial.touch()
+        mode = (out if out.exists() else partial).stat().st_mode
+        yield partial
+        partial.chmod(mode)  # Safetensors ignores the umask.
+        partial.replace(out)
+    finally:
+        shutil.rmtree(folder, ignore_errors=True)
 
 
 def _only_weights(tree: Json, prefix: str) -> Json:

@@ -11,6 +11,7 @@ from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationErro
 from lightning_preempt._log import listed, printable
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.chunks import ChunkStore, is_same
+from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
 from lightning_preempt._store.store import Store
 
@@ -23,7 +24,7 @@ class Download:
         self._chunks = ChunkStore(job)
         self.files: dict[Path, SyncedFile] = {}
         taken: list[str] = []
-        for key, held in _synced(self.folder).items():
+        for key, held in _synced(Job(job), self.folder).items():
             taken.append(_folder_name(key, taken))
             self.files.update({out / taken[-1] / name: file for name, file in held.items()})
         if not self.files:
@@ -44,7 +45,7 @@ class Download:
                 if path in self._present:
                     advance(file.size)
                 else:
-                    self._chunks.fetch(file, str(path), os.replace, advance)
+                    self._chunks.fetch(file, str(path), _install, advance)
             except DamagedCheckpointError as error:
                 checkpoint.require_not_pruned(self.folder)
                 damage[path] = str(error)
@@ -53,9 +54,17 @@ class Download:
         return damage
 
 
-def _synced(folder: Store) -> SyncedFolders:
+def _install(fetched: str, path: str) -> None:
+    """Nobody may read the new file who could not read the old one."""
+    if os.path.exists(path):
+        os.chmod(fetched, os.stat(fetched).st_mode & (os.stat(path).st_mode | 0o700))
+    os.replace(fetched, path)
+
+
+def _synced(job: Job, folder: Store) -> SyncedFolders:
     try:
-        return checkpoint.read_manifest(folder, check_sizes=False).synced
+        manifest = checkpoint.read_manifest(folder, check_sizes=False)
+        return job.synced_files(names.CheckpointName.parse(folder.name), manifest)
     except DamagedCheckpointError as error:
         raise DamagedCheckpointError(f"Checkpoint {folder} is damaged: {error}.") from None
 

@@ -17,12 +17,14 @@ from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.history import History
 from lightning_preempt._store.job import Job
-from lightning_preempt._store.manifest import Summary, has_diverged
+from lightning_preempt._store.manifest import Summary, chunks_in, has_diverged
 from lightning_preempt._store.names import Attempt, CheckpointName
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
 
-_IN_JOB = re.compile(f"(?:(.*)/)?({names.CHECKPOINTS}|{names.ATTEMPTS})/(line[0-9]+-attempt.*|launch-.*)", re.DOTALL)
+_IN_JOB = re.compile(
+    f"(?:(.*)/)?({names.CHECKPOINTS}|{names.ATTEMPTS})/((?:fit[0-9]+/|all/)?line[0-9]+-attempt.*|launch-.*)", re.DOTALL
+)
 
 
 class ListedJob(NamedTuple):
@@ -211,6 +213,5 @@ def find_damage(target: ListedCheckpoint, advance: Callable[[int], None] = lambd
             return str(error)
         return None
 
-    return [
-        found for found in in_parallel(check, [*manifest.files, *sorted(manifest.chunks)], PARALLEL_REQUESTS) if found
-    ]
+    chunks = chunks_in(job.synced_files(CheckpointName.parse(folder.name), manifest)) if job else ()
+    return list(filter(None, in_parallel(check, [*manifest.files, *sorted(chunks)], PARALLEL_REQUESTS)))

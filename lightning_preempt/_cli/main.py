@@ -1,6 +1,9 @@
 """The command line: arguments in, exit status out."""
 
-from collections.abc import Callable
+import signal
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -48,6 +51,15 @@ def main() -> None:
 
     Exit status: 0 done, 1 damage, 2 wrong usage, 3 the store or the format cannot be used, 4 nothing found.
     """
+
+
+@contextmanager
+def _cleaning_up_on_sigterm() -> Iterator[None]:
+    before = signal.signal(signal.SIGTERM, lambda number, _: sys.exit(128 + number))
+    try:
+        yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
 
 
 def _on_store(command: Callable[..., None]) -> click.Command:
@@ -143,7 +155,7 @@ def export(store: Store, out: Path, force: bool, prefix: str | None, runs_code: 
         raise ConfigurationError(f"{printable(str(out))} exists. Pass --force to replace it.")
     from lightning_preempt._cli import export as exporting
 
-    with display.progress("Fetching", None) as advance:
+    with _cleaning_up_on_sigterm(), display.progress("Fetching", None) as advance:
         source, omissions = exporting.export(store, out, prefix, weights_only=not runs_code, advance=advance)
     for omission in omissions:
         click.echo(f"Warning: {printable(omission)}", err=True)
@@ -162,7 +174,8 @@ def files(store: Store, out: Path, force: bool, as_json: bool) -> None:
         raise ConfigurationError("OUT must be a local folder.")
     refuse_unexpanded(out, "OUT")
     download = Download(store, out.expanduser(), force=force)
-    with display.progress("Fetching", sum(file.size for file in download.files.values())) as advance:
+    total = sum(file.size for file in download.files.values())
+    with _cleaning_up_on_sigterm(), display.progress("Fetching", total) as advance:
         damage = download.run(advance)
     fetched = [str(path) for path in download.files if path not in damage]
     if as_json:
@@ -214,6 +227,7 @@ def prune(
             for each in inventories
             if each.is_finished or not finished
         ]
+    plans = pruning.with_interrupted(plans, inventories)
     doomed: list[dict[str, Any]] = [
         {
             "url": plan.inventory.job.folder(name).url,
@@ -225,8 +239,8 @@ def prune(
     ]
     folders = [plan.inventory.job.store for plan in plans if plan.is_whole_job]
     whole: list[dict[str, Any]] = [{"url": folder.url, "synced_bytes": ChunkStore(folder).size()} for folder in folders]
-    for plan in plans if yes else ():
-        plan.carry_out()
+    if yes:
+        pruning.carry_out(plans)
     if as_json:
         display.as_json({"deleted": yes, "checkpoints": doomed, "jobs": whole})
         return

@@ -4,7 +4,7 @@ import os
 import re
 import time
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
 from lightning_preempt._cli.inventory import Entry, Inventory, ListedCheckpoint, ListedJob, find_damage, find_jobs
@@ -26,20 +26,40 @@ class Plan:
     checkpoints: list[CheckpointName]  # Oldest first.
     is_whole_job: bool = False
 
-    def carry_out(self) -> None:
-        job = self.inventory.job
-        if self.is_whole_job:
-            job.delete()
-        elif self.checkpoints:
-            for name in self.checkpoints:
-                checkpoint.delete(job.folder(name), self.inventory.history.files[name])
-            FingerprintStore(job.store).delete(self.checkpoints.__contains__)
-            # A training's newest attempt may be alive, with files uploaded for a manifest that is yet to come.
-            history = self.inventory.history
-            newest = {*(attempts[-1] for attempts in history.trainings().values()), max(history.attempts)}
-            ended = history.attempts - (set() if self.inventory.is_finished else newest)
-            # Listed anew, since a live attempt may have replaced all checkpoints while we verified one.
-            job.collect_garbage(job.history(), ended.__contains__)
+
+def carry_out(plans: Sequence[Plan]) -> None:
+    """If this is interrupted, the next `prune` finishes it."""
+    for plan in plans:
+        if plan.is_whole_job:
+            plan.inventory.job.begin_deletion(plan.inventory.history)
+    for plan in plans:
+        if plan.is_whole_job:
+            plan.inventory.job.delete()
+        elif not _has_newer_format(plan.inventory):
+            _delete_checkpoints(plan)
+
+
+def _delete_checkpoints(plan: Plan) -> None:
+    """And whatever belongs to none of those that are left."""
+    job = plan.inventory.job
+    history = plan.inventory.history
+    for name in plan.checkpoints:
+        checkpoint.delete(job.folder(name), history.files[name])
+    left = job.history()  # A live attempt may have replaced all checkpoints while we verified one.
+    newest = {name.fit: name for name in reversed(left.committed)}
+    FingerprintStore(job.store).delete(
+        lambda name: name in plan.checkpoints or (name not in left.files and name < newest.get(name.fit, name))
+    )
+    # A training's newest attempt may be alive, with files uploaded for a manifest that is yet to come.
+    latest = {*(attempts[-1] for attempts in history.trainings().values()), max(history.attempts, default=None)}
+    ended = history.attempts - (set() if plan.inventory.is_finished else latest)
+    job.collect_garbage(left, ended.__contains__)
+
+
+def with_interrupted(plans: Sequence[Plan], inventories: Iterable[Inventory]) -> list[Plan]:
+    """Adds the jobs that an earlier `prune` had begun to delete."""
+    begun = [delete_job(each) for each in inventories if each.history.is_being_deleted]
+    return [*begun, *(plan for plan in plans if not plan.inventory.history.is_being_deleted)]
 
 
 def parse_age(text: str) -> float:
@@ -68,14 +88,23 @@ def delete_job(inventory: Inventory) -> Plan:
 def delete_finished(inventories: Iterable[Inventory], older_than: float | None, *, milestones: bool) -> list[Plan]:
     """A job's named trainings go together or not at all, since a retry of its script would repeat a missing one."""
     families: dict[str, list[Inventory]] = defaultdict(list)
-    for inventory in inventories:
-        url = inventory.job.store.url
-        is_named = any(start.get("name") for start, _ in inventory.job.records().values())
-        families[url.rpartition("/")[0] if is_named else url].append(inventory)
+    for inventory in sorted(inventories, key=lambda each: not each.history.recorded_attempts):
+        store = inventory.job.store
+        starts = [inventory.job.start(attempt) for attempt in inventory.history.recorded_attempts[-3:]]
+        # One that has only launched has no record to tell.
+        is_named = any(start.get("name") for start in starts) if any(starts) else store.parent.url in families
+        families[store.parent.url if is_named else store.url].append(inventory)
+
+    def has_launched(inventory: Inventory) -> bool:
+        """Since its last commit, as for a higher limit or a further stage. It may be restoring, or await its retry."""
+        last_commit = inventory.candidates()[0].summary["time"]
+        since = max(last_commit, time.time() - older_than if older_than else 0)
+        return any((inventory.job.launched_at(launch) or 0) > since for launch in inventory.history.launches)
 
     def is_over(inventory: Inventory) -> bool:
-        return (
+        return inventory.history.is_being_deleted or (
             inventory.is_finished
+            and not has_launched(inventory)
             and not liveness.may_be_alive(inventory.job, max(inventory.history.attempts))
             and not _has_newer_format(inventory)
             and _is_old(inventory.candidates()[0], older_than)
@@ -117,7 +146,7 @@ def _is_old(entry: Entry, older_than: float | None) -> bool:
 def _newest_valid(inventory: Inventory, fit: int, line: int) -> CheckpointName | None:
     for entry in inventory.candidates(fit, line):
         try:
-            if not find_damage(ListedCheckpoint(entry.folder, inventory.history.files[entry.name])):
+            if not find_damage(ListedCheckpoint(entry.folder, inventory.history.files[entry.name], inventory.job)):
                 return entry.name
         except CheckpointNotFoundError:
             return None

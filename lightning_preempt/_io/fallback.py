@@ -1,8 +1,10 @@
 """Loads the newest valid checkpoint, and passes over damaged ones with all ranks in step."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, StoreError
+from lightning_preempt._io.paths import refuse_folder_of_jobs
 from lightning_preempt._io.reader import Checkpoint, LoadOptions, read
 from lightning_preempt._log import counted, log
 from lightning_preempt._store import names
@@ -46,10 +48,10 @@ def load_newest_valid(
     history: History | None = None,
 ) -> SearchResult:
     for _ in range(_MAX_LISTINGS):
-        result = SearchResult(history or options.ranks.on_first(job.history))
+        result = SearchResult(history or options.ranks.on_first(job.glance))
         history = None
         try:
-            _pass_over_damage(result, job, options, result.history.candidates(fit), max_rollback_steps)
+            _pass_over_damage(result, job, options, fit, max_rollback_steps)
         except CheckpointNotFoundError:
             continue  # An attempt that is still alive pruned it, so there is a newer one.
         return result
@@ -63,7 +65,7 @@ def _pass_over_damage(
     result: SearchResult,
     job: Job,
     options: LoadOptions,
-    candidates: list[CheckpointName],
+    fit: int | None,
     max_rollback_steps: int | None,
 ) -> None:
     ranks = options.ranks
@@ -84,8 +86,18 @@ def _pass_over_damage(
                 log.warning(f"Checkpoint at step {name.step} is damaged: {error}. It is {folder}")
         return result.checkpoint is not None
 
-    for name in candidates:
-        if max_rollback_steps is not None and candidates[0].step - name.step > max_rollback_steps:
+    def candidates() -> Iterator[CheckpointName]:
+        """Older folders are listed only when they are needed."""
+        tried: set[CheckpointName] = set()
+        while True:
+            yield from (untried := [name for name in result.history.candidates(fit) if name not in tried])
+            tried.update(untried)
+            if not result.history.unlisted_of(fit):
+                return
+            result.history = ranks.on_first(lambda: job.look_further(result.history, fit))
+
+    for name in candidates():
+        if max_rollback_steps is not None and result.history.candidates(fit)[0].step - name.step > max_rollback_steps:
             result.too_old = True
             return
         if try_loading(name, finite_only=True):
@@ -98,7 +110,7 @@ def _pass_over_damage(
 
 def is_ours(store: Store) -> bool:
     """Whether `store` is the folder of a checkpoint or of a job."""
-    return bool((store / names.CHECKPOINTS).list()) or _is_checkpoint(store)
+    return Job(store).has_checkpoints() or _is_checkpoint(store)
 
 
 def load(store: Store, options: LoadOptions, fit: int | None = None) -> Checkpoint:
@@ -108,7 +120,7 @@ def load(store: Store, options: LoadOptions, fit: int | None = None) -> Checkpoi
     """
     ranks = options.ranks
     job = Job(store)
-    history, fit = ranks.on_first(lambda: (job.history(), fit or training_meant_by(store.url)))
+    history, fit = ranks.on_first(lambda: (job.look_further(job.glance(), None), fit or training_meant_by(store.url)))
     fit = fit if fit in history.trainings() else next((name.fit for name in history.candidates()), None)
     result = load_newest_valid(job, options, fit, history=history)
     if result.checkpoint and result.name and result.diverged:
@@ -124,6 +136,7 @@ def load(store: Store, options: LoadOptions, fit: int | None = None) -> Checkpoi
             f"{store} has {counted(len(result.damaged), 'checkpoint')}, and none is whole ({problems})."
         )
     if not ranks.on_first(lambda: _is_checkpoint(store)):
+        ranks.on_first(lambda: refuse_folder_of_jobs(store, "The URL"))
         raise CheckpointNotFoundError(
             f"{store} holds no committed checkpoint. Give a checkpoint's URL or a job's, which ends in its job ID."
         )

@@ -9,7 +9,10 @@ from concurrent.futures import thread  # noqa: F401  (It must register its exit 
 from contextlib import contextmanager
 from typing import NamedTuple
 
+from lightning_preempt._errors import StoreError
+
 PACE_SECONDS = 0.05
+_URGENT_PAUSE_SECONDS = 2.0
 
 
 class SaveStatus(NamedTuple):
@@ -17,12 +20,13 @@ class SaveStatus(NamedTuple):
 
     started_at: float | None = None  # On the monotonic clock, as is the next.
     committed_at: float | None = None
-    has_ended: bool = False  # Pruning included.
+    has_ended: bool = False
     error: BaseException | None = None
     stored_share: float = 0.0  # Of this rank's bytes.
     has_retried: bool = False  # A request has failed, and since the commit if there is one.
     is_cancelled: bool = False
     is_awaited: bool = False  # Then it no longer yields to training.
+    is_pressed: bool = False  # The machine is about to go, so the commit waits for nothing that can be done later.
     is_urgent: bool = False  # The process is about to exit.
 
     @property
@@ -67,8 +71,18 @@ class PendingSave:
     def speed_up(self) -> None:
         self._update(lambda status: status._replace(is_awaited=True))
 
-    def hurry(self) -> None:
-        self._update(lambda status: status._replace(is_awaited=True, is_urgent=True))
+    def hurry(self, *, is_urgent: bool = True) -> None:
+        self._update(lambda status: status._replace(is_awaited=True, is_pressed=True, is_urgent=is_urgent))
+
+    def sleep(self, seconds: float) -> None:
+        """Between two tries of a request. A cancelled save makes no further one, and an urgent one soon."""
+        deadline = time.monotonic() + seconds
+        was_urgent = self._status.is_urgent
+        with self._changed:
+            self._changed.wait_for(lambda: self._status.is_cancelled or self._status.is_urgent, seconds)
+        if self._status.is_cancelled:
+            raise StoreError("The save was cancelled.")
+        time.sleep(min(max(0.0, deadline - time.monotonic()), _URGENT_PAUSE_SECONDS) if was_urgent else 0)
 
     @contextmanager
     def turn(self) -> Iterator[None]:
@@ -122,4 +136,5 @@ def _finish_saves() -> None:
 _started: "weakref.WeakSet[PendingSave]" = weakref.WeakSet()
 # Not `atexit`: by then the executors that the cloud clients need are shut, and multiprocessing's children skip it.
 threading._register_atexit(_finish_saves)  # type: ignore[attr-defined]
-os.register_at_fork(after_in_child=_started.clear)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_started.clear)

@@ -1,22 +1,25 @@
 """The local files that a run keeps beside its state: those of ModelCheckpoint, CSVLogger and TensorBoardLogger."""
 
 import csv
+import math
 import os
 from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_preempt._artifacts.source import ASIDE_SUFFIX, ArtifactSource, set_aside
+from lightning_preempt._artifacts.source import ArtifactSource, aside_name, set_aside
 from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._io.keys import StateTree
+from lightning_preempt._lightning import top_k
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.workarounds import around_writes, callbacks_of_kind
 from lightning_preempt._log import listed, printable
 from lightning_preempt._patches import Patches
 from lightning_preempt._settings import Settings
 from lightning_preempt._state import hyperparameters
+from lightning_preempt._store.manifest import SyncedFile
 from lightning_preempt._store.urls import is_in_bucket, scheme_of
 
 if TYPE_CHECKING:
@@ -36,26 +39,37 @@ class ModelCheckpointFiles(ArtifactSource):
 
     def files(self) -> Iterator[str]:
         getattr(self._trainer.strategy.checkpoint_io, "wait", lambda: None)()
-        known = {*self._written, self._callback.best_model_path, self._callback.last_model_path}
+        callback = self._callback
+        known = {*self._written, *callback.best_k_models, callback.best_model_path, callback.last_model_path}
         self._written = {os.path.abspath(path) for path in known if path and os.path.exists(path)}
         for path in map(Path, self._written):
             if path.is_relative_to(self.folder):
                 yield from (str(file) for file in (path, *path.rglob("*")) if file.is_file())
 
     def owns(self, path: str) -> bool:
-        return any(path == written or path.startswith(written + os.sep) for written in tuple(self._written))
+        return any(str(each) in self._written for each in (path, *Path(path).parents))
+
+    def scores(self) -> dict[str, str]:
+        """Without a metric, the latest file is the best."""
+        callback = self._callback
+        scores = callback.best_k_models if callback.monitor else {callback.best_model_path: self._trainer.global_step}
+        return {os.path.abspath(path): repr(float(score)) for path, score in scores.items() if not math.isnan(score)}
 
     def install(self, fetched: str, path: str) -> None:
         """The local file is from lost steps, or another run's. Being large, only the first and the latest stay."""
-        first = path + ASIDE_SUFFIX
-        set_aside(path, f"{first}-2" if os.path.lexists(first) else first, os.replace)
+        set_aside(path, aside_name(path, 1 + os.path.lexists(aside_name(path, 1))), os.replace)
         os.replace(fetched, path)
 
     def restored(self, paths: Collection[str]) -> None:
         self._written.update(paths)
 
-    def adapt(self, checkpoint: StateTree) -> None:
-        move_top_k(checkpoint, self._callback)
+    def reconcile(self, checkpoint: StateTree, restored: Mapping[str, SyncedFile]) -> object:
+        state = checkpoint.get("callbacks", {}).get(self._callback.state_key)
+        return state and top_k.reconciled(state, self._callback, restored)
+
+    def adapt(self, checkpoint: StateTree, reconciled: object) -> None:
+        if reconciled:
+            checkpoint["callbacks"][self._callback.state_key] = reconciled
 
     @contextmanager
     def _writing(self, filepath: str) -> Iterator[None]:
@@ -119,26 +133,12 @@ class TensorBoardHistory(ArtifactSource):
                     path.rename(path.with_name(path.name.replace("tfevents", "lost-steps")))
 
 
-def move_top_k(checkpoint: StateTree, callback: "ModelCheckpoint") -> None:
-    """Lightning drops the top-k state when the folder has changed, as it does with each new `version_N`."""
-    state = checkpoint.get("callbacks", {}).get(callback.state_key)
-    if not state:
-        return
-    before = state["dirpath"]
-    now = str(callback.dirpath)
-
-    def moved(path: str) -> str:
-        return os.path.join(now, os.path.relpath(path, before)) if path and Path(path).is_relative_to(before) else path
-
-    state.update({key: moved(state[key]) for key in ("best_model_path", "kth_best_model_path", "last_model_path")})
-    state.update(dirpath=now, best_k_models={moved(path): score for path, score in state["best_k_models"].items()})
-
-
 def follow_best_model(trainer: Trainer, path: str, checkpoint: StateTree) -> None:
     """A restored file still names the folder in which it was first written."""
     for callback in _local_model_checkpoints(trainer):
-        if Path(path).is_relative_to(str(callback.dirpath)):
-            move_top_k(checkpoint, callback)
+        state = checkpoint.get("callbacks", {}).get(callback.state_key)
+        if state and Path(path).is_relative_to(str(callback.dirpath)):
+            state.update(top_k.moved(state, callback))
 
 
 def hyperparameters_of(trainer: Trainer) -> StateTree:

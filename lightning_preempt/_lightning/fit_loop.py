@@ -165,7 +165,10 @@ class FitLoop:
         is_accumulating = strategy.is_accumulating()
         can_save = strategy.saves_within_accumulation or not is_accumulating
         self._fit.progress.boundary = BoundaryKind.END if kind is BoundaryKind.LAST else kind
-        self.session.boundary(Boundary(kind, self._trainer.fit_loop.total_batch_idx, is_accumulating, can_save))
+        fit_loop = self._trainer.fit_loop
+        done = fit_loop.epoch_loop.batch_progress.current.ready
+        left = min(-done % self._trainer.accumulate_grad_batches, fit_loop.max_batches - done) if is_accumulating else 0
+        self.session.boundary(Boundary(kind, fit_loop.total_batch_idx, is_accumulating, can_save, max(1, int(left))))
 
     def _step_in(self) -> None:
         connector = self._trainer._checkpoint_connector

@@ -25,7 +25,9 @@ def replace_signal_handlers(trainer: Trainer, patches: Patches, monitor: Preempt
     """
     connector = trainer._signal_connector
     environment = trainer._accelerator_connector.cluster_environment
-    requeue = getattr(environment, "requeue_signal", None) if getattr(environment, "auto_requeue", False) else None
+    # Lightning takes many of SLURM's jobs for none, as under torchrun. The warning would kill those.
+    usual = signal.SIGUSR1 if "SLURM_JOB_ID" in os.environ else None
+    requeue = getattr(environment, "requeue_signal", usual) if getattr(environment, "auto_requeue", True) else None
     has_owner = requeue and signal.getsignal(requeue) not in (None, signal.SIG_DFL)  # Such as submitit.
     monitor.listen(None if has_owner else requeue)
     if _is_spawned(trainer):

@@ -35,7 +35,7 @@ PRIVATE_NAMES = {
     "BaseFinetuning": "_restarting",
     "LearningRateFinder": "_early_exit",
     "Timer": "_duration",
-    "ModelCheckpoint": "_save_checkpoint",
+    "ModelCheckpoint": "_link_checkpoint _save_checkpoint",
     "WandbLogger": "_experiment? _id? _wandb_init?",
     "MLFlowLogger": "_initialized? _mlflow_client? _run_id?",
     "fetchers": "_PrefetchDataFetcher",

@@ -56,7 +56,8 @@ def attend(trainer: Trainer, settings: Settings, plan: Plan, fit: FitLoop | None
     """Call in `setup`. Without a `fit`, the callback only watches."""
     if fit is None and trainer.global_rank == 0 and urls.scheme_of(plan.store):
         _lend_credentials(settings, plan)
-        check_access(Store.open(settings.job_url, settings.storage_options), plan.store, Ranks())  # Now, not in run 3.
+        store = Store.open(settings.job_url, settings.storage_options)
+        check_access(store, plan.store, 0, Ranks())  # Now, not in run 3. Someone is waiting, so with no patience.
     # First, so that it stops the script before another callback can publish a model.
     trainer.callbacks = [Witness(trainer, settings, plan, fit), *trainer.callbacks]
 

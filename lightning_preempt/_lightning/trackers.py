@@ -4,12 +4,17 @@ import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from functools import partial
 from typing import Any
+
+import tenacity
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._patches import Patches, SharedPatches
+
+JOINING_SECONDS = 120.0  # A server that is away for longer fails the launch. A new run would split the history.
 
 
 class Tracker:
@@ -31,6 +36,9 @@ class Tracker:
         """Makes the logger go on with that run. Tells whether it could."""
         raise NotImplementedError
 
+    def note_preemption(self) -> None:
+        return None
+
 
 class Wandb(Tracker):
     """Weights & Biases."""
@@ -50,13 +58,33 @@ class Wandb(Tracker):
         before = dict(options)
         self.logger._id = run
         options.update(id=run, resume="allow")
+        retrying = tenacity.Retrying(
+            retry=tenacity.retry_if_exception(
+                lambda error: type(error).__name__ == "CommError" and not _is_gone(error)
+            ),
+            stop=tenacity.stop_after_delay(JOINING_SECONDS),
+            wait=tenacity.wait_exponential(0.5, max=10),
+            reraise=True,
+        )
         try:
-            self.logger.experiment  # noqa: B018  (It starts the run.)
-        except sys.modules["wandb"].Error:  # It refuses the ID of a deleted run, which would block every retry.
+            retrying(lambda: self.logger.experiment)  # It starts the run.
+        except sys.modules["wandb"].Error as error:
+            if not _is_gone(error):
+                raise
             self.logger._id = None
             options.update(before)
             return False
         return True
+
+    def note_preemption(self) -> None:
+        """A sweep requeues only a run that has said so."""
+        with suppress(Exception):  # The save matters more.
+            self.logger._experiment.mark_preempting()
+
+
+def _is_gone(error: BaseException) -> bool:
+    """W&B refuses the ID of a deleted run, which would block every retry."""
+    return "deleted" in str(error).lower()
 
 
 class Mlflow(Tracker):

@@ -19,6 +19,7 @@ from lightning_preempt._lightning.side_effects import has_save_hooks, without_si
 from lightning_preempt._lightning.steps import StepRecorder
 from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._lightning.tracker_runs import runs_in_use
+from lightning_preempt._lightning.trackers import trackers_of
 from lightning_preempt._lightning.trainer_settings import TrainerSettings
 from lightning_preempt._patches import Patches
 from lightning_preempt._ranks.ranks import Ranks
@@ -170,6 +171,10 @@ class Fit(Training):
 
     def log_metrics(self, values: Mapping[str, float]) -> None:
         metrics.send_to_loggers(self._trainer, values)
+
+    def note_preemption(self) -> None:
+        for _, tracker in trackers_of(self._trainer) if self._ranks.rank == 0 else ():
+            tracker.note_preemption()
 
     def _has_gradients(self) -> bool:
         if self.model.is_accumulating():

@@ -13,20 +13,20 @@ from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._settings import Settings
 from lightning_preempt._store import names
 from lightning_preempt._store.store import Store
-from lightning_preempt._store.unexpanded import VARIABLE
+from lightning_preempt._store.unexpanded import NO_VALUE, VARIABLE
 from lightning_preempt._store.urls import scheme_of
 
 VISIBILITY_SECONDS = 10.0  # Network filesystems cache what a folder holds.
 
 
-def check_access(job: Store, dirpath: str, ranks: Ranks) -> None:
+def check_access(job: Store, dirpath: str, patience_seconds: float | None, ranks: Ranks) -> None:
     """Every rank writes a file and reads it back, and must then see those of all the others."""
     if not scheme_of(dirpath) and any(ranks.gather(not os.path.isdir(dirpath))) and ranks.rank == 0:
         log.warning(
             f"Creating {printable(dirpath)}, which did not exist. If it should be a mount, the mount is missing, "
             "and checkpoints will not outlive this machine."
         )
-    probes = (job / names.PROBES).with_few_retries()
+    probes = (job / names.PROBES).with_few_retries().with_patience(patience_seconds)
     token = secrets.token_hex(8)
     tokens = ranks.gather(token)
     written = False
@@ -43,7 +43,7 @@ def check_access(job: Store, dirpath: str, ranks: Ranks) -> None:
         ranks.on_all(lambda: _await_all(probes, tokens, job, ranks.rank))
     finally:
         if written:
-            _clean_up(probes, token)
+            _clean_up(probes.with_few_retries(), token)
     if ranks.size > 1:
         ranks.gather(None)
     if ranks.rank == 0:
@@ -52,6 +52,14 @@ def check_access(job: Store, dirpath: str, ranks: Ranks) -> None:
 
 def check_new_job(job: Store, settings: Settings) -> None:
     """For a job of which the store has no trace."""
+    for argument, text in [("The job ID", settings.job_id.value), ("name", settings.name or "")]:
+        if NO_VALUE.fullmatch(text):
+            raise ConfigurationError(
+                f"{argument} is the text {text!r}, which every job that lacks one would share. Leave it out, or in a "
+                "YAML file write null, without quotes."
+            )
+        if text != text.strip():
+            raise ConfigurationError(f"{argument} is {text!r}. Remove the space at its start or end.")
     if variable := VARIABLE.search(settings.label):
         problem = f"{variable[0]} in the job ID or name is not expanded, so other jobs may share this folder."
         if job_ids.VARIABLE in settings.job_id.source and variable[0] in settings.job_id.value:
@@ -81,7 +89,8 @@ def _check_persistence(job: Store, settings: Settings) -> None:
 
 def _has_other_names(settings: Settings) -> bool:
     whole_job = Store.open(replace(settings, name=None).job_url, settings.storage_options)
-    return any(names.ATTEMPTS in key.split("/") for key in whole_job.list())
+    within = whole_job.folders()
+    return names.ATTEMPTS in within or any(names.ATTEMPTS in (whole_job / name).folders() for name in within)
 
 
 def _await_all(probes: Store, tokens: list[str], job: Store, rank: int) -> None:

@@ -1,7 +1,10 @@
 """Tells whether an attempt is still at work. Imports no torch, since the command asks too."""
 
+import threading
 import time
+from contextlib import suppress
 
+from lightning_preempt._errors import StoreError
 from lightning_preempt._log import log
 from lightning_preempt._processes import Process
 from lightning_preempt._store.job import Job
@@ -9,6 +12,35 @@ from lightning_preempt._store.names import Attempt
 
 BEAT_SECONDS = 30.0
 _MISSED_BEATS = 3
+
+
+class Heartbeat:
+    """Tells other machines that an attempt's process is alive. A process has one, for its latest attempt.
+
+    After a finished training it goes on, since the script may have a further stage to come.
+    """
+
+    _latest: "Heartbeat | None" = None
+
+    def __init__(self, job: Job, attempt: Attempt) -> None:
+        self._job = Job(job.store.with_few_retries().reporting_retries(lambda: None))  # Its failures are no outage.
+        self._attempt = attempt
+        self._is_stopped = threading.Event()
+        self.is_lingering = False
+        if Heartbeat._latest and Heartbeat._latest.is_lingering:
+            Heartbeat._latest.stop()
+        Heartbeat._latest = self
+        threading.Thread(target=self._beat, name="preempt-heartbeat", daemon=True).start()
+
+    def stop(self) -> None:
+        self._is_stopped.set()
+
+    def _beat(self) -> None:
+        while not self._is_stopped.wait(BEAT_SECONDS):
+            with suppress(StoreError):
+                if self.is_lingering and not self._job.start(self._attempt):
+                    return  # Someone has deleted the job.
+                self._job.beat(self._attempt)
 
 
 def may_be_alive(job: Job, attempt: Attempt) -> bool:

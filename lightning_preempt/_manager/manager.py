@@ -1,11 +1,9 @@
 """One job's checkpoints, as one attempt sees them."""
 
 import time
-from collections.abc import Callable, Collection, Iterable, Iterator
-from concurrent.futures import Future, wait
-from contextlib import contextmanager, suppress
+from collections.abc import Collection, Iterable
+from contextlib import suppress
 from dataclasses import replace
-from typing import Protocol
 
 import torch
 
@@ -13,7 +11,6 @@ from lightning_preempt._durations import format_duration
 from lightning_preempt._errors import (
     DamagedCheckpointError,
     PreemptError,
-    RankLostError,
     StateChangedError,
     StoreError,
     SupersededError,
@@ -27,8 +24,8 @@ from lightning_preempt._io.rebuild import SAFE_LOAD_FIX
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._io.shards import RankShards
 from lightning_preempt._log import log
-from lightning_preempt._manager import retention
 from lightning_preempt._manager.access import check_access, check_new_job
+from lightning_preempt._manager.committer import Committer, FilesAtBoundary, SyncedFiles
 from lightning_preempt._manager.progress import lack_of_progress
 from lightning_preempt._manager.status import AttemptStatus
 from lightning_preempt._processes import Process
@@ -36,23 +33,14 @@ from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._settings import Settings
 from lightning_preempt._store.history import History
 from lightning_preempt._store.job import AttemptEnd, AttemptStart, Job
-from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary, SyncedFolders, has_diverged
-from lightning_preempt._store.names import Attempt, CheckpointName, is_launch
+from lightning_preempt._store.manifest import AttemptTotals, Summary
+from lightning_preempt._store.names import Attempt, CheckpointName
 from lightning_preempt._store.store import Store
-from lightning_preempt._store.threads import in_background
 from lightning_preempt._store.unexpanded import refuse_unexpanded
 from lightning_preempt._store.urls import scheme_of
 
-UploadFiles = Callable[[Attempt], SyncedFolders]
-_TIDYING_SECONDS = 1.0  # For that to end, when the attempt does.
-
-
-class SyncedFiles(Protocol):
-    """Local files that go along with each save."""
-
-    def capture(self) -> UploadFiles: ...
-
-    def note_commit(self, synced: SyncedFolders) -> None: ...
+_PRUNING_SECONDS = 1.0  # For that to end, when the attempt does.
+_ASSUMED_BYTES_PER_SECOND = 100e6
 
 
 class CheckpointManager:
@@ -69,22 +57,24 @@ class CheckpointManager:
         self._ranks = ranks
         self.pending: PendingSave | None = None  # The latest save.
         self._status_before = AttemptStatus()  # Without that save.
-        self.last_summary: Summary = {}  # Of the checkpoint that was last loaded or committed.
+        self.last_summary: Summary = {}  # Of the checkpoint that was loaded.
         self.has_discarded = False
         self._has_warned_of_code = False
         self._has_warned_of_progress = False
         self._launch: str | None = None  # Rank 0's record, until the claim.
-        self._tidying: Future[None] | None = None
+        self._committer: Committer | None = None  # On rank 0.
+        self._bytes = 0  # Of this rank's share in the latest save.
         self._deferred: DeferredCopy | None = None
         self._may_defer = True
         try:
             if scheme_of(settings.dirpath):
                 ranks.on_all(lambda: refuse_unexpanded(settings.dirpath, "dirpath", settings.storage_options))
             store = ranks.on_all(lambda: Store.open(settings.job_url, settings.storage_options))
-            check_access(store, settings.dirpath, ranks)
+            check_access(store, settings.dirpath, settings.max_outage_seconds, ranks)
         except StoreError as error:
             raise StoreError(f"{error} No training was done.") from None
-        self.job = Job(store.reporting_retries(self._note_retry))
+        self.job = Job(store.reporting_retries(self._note_retry, self._sleep))
+        self.patient_job = Job(store.with_patience(settings.max_outage_seconds))  # Until training begins.
 
     def load_latest(
         self, fit: int = 1, target: LoadTarget | None = None, goes_on_from: int | None = None
@@ -94,23 +84,24 @@ class CheckpointManager:
         Until that training has a checkpoint of its own, it takes one of training `goes_on_from`.
         """
         settings = self._settings
+        job = self.patient_job
         self.fit = fit
         if not settings.auto_resume:
-            self.search = SearchResult(self._ranks.on_first(self.job.history))
+            self.search = SearchResult(self._ranks.on_first(job.glance))
             return None
 
         def launch() -> History:
-            history = self.job.history()
+            history = job.look_further(job.glance(), self.fit)
             if not (history.attempts or history.launches):
-                check_new_job(self.job.store, settings)
-            self._launch = self._launch or self.job.record_launch(self.fit)
+                check_new_job(job.store, settings)
+            self._launch = self._launch or job.record_launch(self.fit)
             self._report_progress(history)  # Now, since a crash loop may end in the load.
             return history
 
         history = self._ranks.on_first(launch)
         if goes_on_from and not history.candidates(fit):
             fit = goes_on_from
-        found = self._io.load_newest(self.job, history, target or LoadTarget(), fit, settings.max_rollback_steps)
+        found = self._io.load_newest(job, history, target or LoadTarget(), fit, settings.max_rollback_steps)
         if found.passed_over:
             self._report_progress(history, found.passed_over)
         if found.checkpoint is None and found.history.candidates(fit) and settings.on_corrupt == "error":
@@ -142,26 +133,29 @@ class CheckpointManager:
     def claim(self, record: AttemptStart, files: SyncedFiles | None = None, *, is_first_fit: bool = True) -> None:
         """Makes this the training's newest attempt. Older ones that are still alive stop at their next save."""
 
+        job = self.patient_job
+
         def write_claim() -> tuple[Attempt, int]:
-            history = self.job.history()  # Afresh: a restore takes time, and the later launch should win.
+            history = job.glance()  # Afresh: a restore takes time, and the later launch should win.
             attempt = history.next_attempt(new_line=not self._settings.auto_resume and is_first_fit)
             if self._settings.auto_resume:
                 attempt = replace(attempt, line=self.search.history.line)
-            resumed_from = str(self.search.name) if self.search.name else None
-            self._claim: AttemptStart = {
+            claim: AttemptStart = {
                 **record,
                 "time": time.time(),
-                "from": resumed_from,
+                "from": str(self.search.name) if self.search.name else None,
+                "from_summary": self.last_summary,
                 "ranks": self._ranks.size,
-                "process": list(Process.this()),
+                "process": Process.this(),
             }
-            self.job.claim(attempt, self.fit, self._claim)
-            self.job.put_back_markers(history)
+            job.claim(attempt, self.fit, claim)
+            if self.search.history.unmarked:
+                job.put_back_markers(job.history())
+                job.put_back_markers(self.search.history)
             self.withdraw()
-            self._tidying = in_background(lambda: self._tidy(history, attempt))
+            self._committer = Committer(self.job, self._settings, attempt, self.fit, claim, self.search, files)
             return attempt, history.next_sequence()
 
-        self._files = files
         self.attempt, self._sequence = self._ranks.on_first(write_claim)
         self.job.store.pin()
 
@@ -180,11 +174,12 @@ class CheckpointManager:
             self._has_warned_of_code = True
             objects = "; ".join(f"{place} is a {kind}" for place, kind in list(shards.needs_code.items())[:5])
             log.warning(f"A resume will be refused, as it would run code from the store: {objects}. {SAFE_LOAD_FIX}")
-        upload_files = self._files.capture() if self._files else lambda attempt: {}
+        self._bytes = sum(len(shard.data) for shard in shards.shards.values())
+        files = self._committer.files.capture() if self._committer and self._committer.files else None
         self._status_before = self.status()
         self._sequence += bool(self.pending and self.pending.status().has_ended)
         name = self.name = CheckpointName(self.attempt, self._sequence, self.fit, summary["step"])
-        self.pending = PendingSave(lambda save: self._upload(save, shards, name, summary, upload_files))
+        self.pending = PendingSave(lambda save: self._upload(save, shards, name, summary, files))
         return self.pending
 
     def fence(self) -> bool:
@@ -204,6 +199,20 @@ class CheckpointManager:
     @property
     def is_saving(self) -> bool:
         return self.pending is not None and self.pending.status().is_running
+
+    @property
+    def is_sending_files(self) -> bool:
+        """Those that a preemption's commit has not waited for."""
+        return bool(self._committer and self._committer.is_sending_files)
+
+    def await_pruning(self, seconds: float | None = None) -> bool:
+        """Tells whether it is done."""
+        return not self._committer or self._committer.pruner.wait(seconds)
+
+    def seconds_to_store(self, size: int) -> float:
+        """At the pace of the last commit. A small save says little about that."""
+        seconds = self.status().upload_seconds
+        return size / (self._bytes / seconds if seconds > 1 and self._bytes else _ASSUMED_BYTES_PER_SECOND)
 
     def status(self) -> AttemptStatus:
         return self._status_before.after(self.pending.status(), self.name) if self.pending else self._status_before
@@ -233,11 +242,7 @@ class CheckpointManager:
                 f"Saves of {self._settings.label} have been failing for more than max_outage={format_duration(limit)}, "
                 f"so training stops rather than go on unprotected. {status.failure}"
             )
-        return status.failure if isinstance(status.failure, SupersededError | RankLostError) else None
-
-    def beat(self) -> None:
-        """Tells other machines that this attempt is alive. A beat that fails is no outage."""
-        Job(self.job.store.with_few_retries().reporting_retries(lambda: None)).beat(self.attempt)
+        return None if status.is_outage or status.was_dropped else status.failure
 
     def record_end(self, outcome: str, step: int, totals: AttemptTotals) -> None:
         if self._ranks.rank == 0:
@@ -258,8 +263,7 @@ class CheckpointManager:
                 self.pending = None
             self.fence()
             self._io.release()
-            if self._tidying:
-                wait([self._tidying], _TIDYING_SECONDS)
+            self.await_pruning(_PRUNING_SECONDS)
 
     def _report_progress(self, history: History, passed_over: Collection[CheckpointName] = ()) -> None:
         if self._ranks.rank == 0 and not self._has_warned_of_progress:
@@ -271,110 +275,47 @@ class CheckpointManager:
     # The rest runs in the background.
 
     def _upload(
-        self, save: PendingSave, shards: RankShards, name: CheckpointName, summary: Summary, upload_files: UploadFiles
+        self,
+        save: PendingSave,
+        shards: RankShards,
+        name: CheckpointName,
+        summary: Summary,
+        files: FilesAtBoundary | None,
     ) -> None:
+        committer = self._committer
         if shards.deferred:
             shards.deferred.copy()  # First, since training will wait for it.
-        if self._tidying:  # On rank 0.
-            self._make_room(save, name, self._tidying)
+        if committer:
+            committer.before_upload(save, has_failed=self._status_before.failure is not None)
         try:
             with self._io.upload(shards, self.job.folder(name), summary, save) as manifest:
-                if manifest:  # On rank 0.
-                    manifest.synced = upload_files(self.attempt)
-                    attempts = self.job.attempts_only()
-                    self._check_claim(attempts, name, manifest)
-                    self._compare_with_last(manifest.summary)
-                    if summary.get("finished") and save.status().is_cancelled:
-                        raise StoreError("The final save was cancelled, so the training has not finished.")
-        except StateChangedError as error:
-            if self._ranks.rank == 0:
-                log.warning(
-                    f"The save at step {name.step} is dropped: {error}, while it was being copied. The next one "
-                    "follows at once, and from now on training waits for the whole copy."
-                )
-            raise
+                if committer and manifest:
+                    committer.before_commit(save, name, manifest, files)
         except Exception as error:
             failure = error if isinstance(error, PreemptError) else StoreError(f"Lost touch with a rank: {error!r}")
-            if self._ranks.rank == 0 and not save.status().is_cancelled and not isinstance(error, SupersededError):
-                log.error(f"The save at step {name.step} failed. {failure}")
+            if committer:
+                committer.after_failure(name)
+                _report_failure(save, name, failure)
             raise failure from None
-        if manifest:  # On rank 0.
-            self._note_commit(name, manifest)
-            with suppress(StoreError):
-                Job(self.job.store.with_short_timeouts()).forget_launches(
-                    [each for each in attempts.launches if is_launch(each, self.fit)]
-                )
-            if not save.status().is_urgent:  # Otherwise the next attempt tidies up.
-                with _pruning():
-                    retention.prune(self.job, name, self._settings.keep_last, self.search.passed_over)
-
-    def _compare_with_last(self, summary: Summary) -> None:
-        last = self.last_summary
-        if descends_from := self._claim.get("descends_from"):
-            summary["descends_from"] = descends_from
-        every = self._settings.keep_every_n_steps
-        if every and summary["step"] // every > last.get("step", self._claim.get("step", 0)) // every:
-            summary["milestone"] = True
-        if summary.get("infinite") and last.get("infinite"):
-            # Steps with infinite weights that give no NaN show that those are meant.
-            summary["finite"] = last["finite"] or summary["step"] > last["step"]
-
-    def _tidy(self, history: History, attempt: Attempt) -> None:
-        job = Job(self.job.store.reporting_retries(lambda: None))  # Its failures are no outage.
-        with _pruning():
-            retention.tidy(
-                job, history, attempt, self.fit, self.search.name, self._settings.keep_last, self.search.passed_over
-            )
-
-    def _make_room(self, save: PendingSave, name: CheckpointName, tidying: Future[None]) -> None:
-        """A job that never lives to commit must not fill the store. A preemption has no time for this."""
-        while not (save.status().is_urgent or save.status().is_cancelled or wait([tidying], 0.05).done):
-            continue
-        if self._status_before.failure and not save.status().is_urgent:
-            with suppress(StoreError):
-                retention.delete_failed_saves(Job(self.job.store.with_short_timeouts()), name)
-
-    def _check_claim(self, attempts: History, name: CheckpointName, manifest: Manifest) -> None:
-        newest = max(attempts.attempts_of(self.fit), default=self.attempt)
-        if newest > self.attempt:
-            raise SupersededError(
-                f"Attempt {newest.number} of {self._settings.label} has taken over, so attempt {self.attempt.number} "
-                "stops. If the two are different trainings, give each its own job_id= or name=."
-            )
-        if self.attempt not in attempts.recorded_attempts:
-            self.job.claim(self.attempt, self.fit, self._claim)
-            log.warning(
-                f"This attempt's record has vanished from {self.job.store}, and earlier checkpoints may have too. If "
-                "that is on a mount, the mount may be gone, and checkpoints will not outlive this machine."
-            )
-            if manifest.files.keys() - self.job.folder(name).list().keys():
-                raise StoreError("Some of its files have vanished as well.")
-
-    def _note_commit(self, name: CheckpointName, manifest: Manifest) -> None:
-        if self._status_before.failing_since:
-            log.warning(f"Saving works again: step {name.step} is committed.")
-        if has_diverged(manifest.summary) and not has_diverged(self.last_summary):
-            log.warning(f"Weights at step {name.step} are NaN or infinite. The last finite checkpoint is kept.")
-        has_more_bad_buffers = manifest.summary.get("bad_buffers", 0) > self.last_summary.get("bad_buffers", 0)
-        if has_more_bad_buffers and self.last_summary and manifest.is_finite:
-            log.warning(
-                f"More buffers, such as batch-norm statistics, are NaN or infinite at step {name.step}. The last "
-                "checkpoint before that is kept, and `lightning-preempt rewind` goes back to it."
-            )
-        self.last_summary = manifest.summary
-        log.debug(f"Committed step {name.step} in {format_duration(self.status().upload_seconds)}.")
-        self.job.note_manifest(name, manifest)
-        if self._files:
-            self._files.note_commit(manifest.synced)
+        if committer and manifest:
+            if self._status_before.failing_since:
+                log.warning(f"Saving works again: step {name.step} is committed.")
+            log.debug(f"Committed step {name.step} in {format_duration(self.status().upload_seconds)}.")
+            committer.after_commit(save, name, manifest)
 
     def _note_retry(self) -> None:
         if self.pending:
             self.pending.note_retry()
 
+    def _sleep(self, seconds: float) -> None:
+        (self.pending.sleep if self.pending else time.sleep)(seconds)
 
-@contextmanager
-def _pruning() -> Iterator[None]:
-    try:
-        yield
-    except PreemptError as error:
-        log.warning(f"Could not delete old checkpoints, and will try again after the next save. {error}")
+
+def _report_failure(save: PendingSave, name: CheckpointName, failure: PreemptError) -> None:
+    if isinstance(failure, StateChangedError):
+        log.warning(
+            f"The save at step {name.step} is dropped: {failure}, while it was being copied. The next one follows at "
+            "once, and from now on training waits for the whole copy."
+        )
+    elif not save.status().is_cancelled and not isinstance(failure, SupersededError):
+        log.error(f"The save at step {name.step} failed. {failure}")

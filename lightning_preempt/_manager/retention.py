@@ -2,7 +2,6 @@
 
 from collections.abc import Collection, Iterable
 
-from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.history import History
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.names import Attempt, CheckpointName
@@ -10,16 +9,21 @@ from lightning_preempt._store.store import PARALLEL_REQUESTS
 from lightning_preempt._store.threads import in_parallel
 
 
-def prune(job: Job, newest: CheckpointName, keep_last: int, passed_over: Collection[CheckpointName]) -> None:
-    """Call once `newest` is committed."""
-    history = job.history()
-    kept = job.prune(history, _replaced(job, history, newest, keep_last, passed_over))
-    if len(kept.files) < len(history.files):
-        collect_garbage(job, history, kept, newest.attempt, newest.fit)
-    FingerprintStore(job.store).delete(lambda name: newest.replaces(name) and name not in kept.files)
+def replaced(
+    job: Job, history: History, newest: CheckpointName, keep_last: int, passed_over: Collection[CheckpointName]
+) -> tuple[list[CheckpointName], list[CheckpointName]]:
+    """What may go now that `newest` is committed, and the milestones that would otherwise have gone."""
+    candidates = history.candidates(newest.fit, newest.attempt.line)
+    usable = dict.fromkeys(name for name in candidates if name not in passed_over)
+    present = [name for name in history.files if not history.is_rewound(name)]
+    healthy = healthiest(job, history, [name for name in usable if name <= newest])
+    old = expendable(present, usable, newest, keep_last, healthy)
+    infos = in_parallel(lambda name: job.retention_info(name, history), old, PARALLEL_REQUESTS, ramp_seconds=0.05)
+    milestones = {name for name, info in zip(old, infos, strict=True) if info.is_milestone and name in usable}
+    return [name for name in old if name not in milestones], sorted(milestones)
 
 
-def tidy(
+def left_behind(
     job: Job,
     history: History,
     attempt: Attempt,
@@ -27,45 +31,16 @@ def tidy(
     resumed: CheckpointName | None,
     keep_last: int,
     passed_over: Collection[CheckpointName],
-) -> None:
-    """Call once `attempt` has claimed the job. Does the pruning that earlier attempts did not live to do."""
+) -> list[CheckpointName]:
+    """What may go once `attempt` has claimed that training."""
     ended = history.ended_before(attempt, fit)
     doomed = set(history.abandoned(attempt, fit))
     if resumed and resumed.fit == fit:
-        doomed.update(_replaced(job, history, resumed, keep_last, passed_over))
+        doomed.update(replaced(job, history, resumed, keep_last, passed_over)[0])
     # A job that diverges in every attempt would otherwise pile these up.
     unusable = {*passed_over, *history.files.keys() - {*history.committed, *history.torn()}} & history.files.keys()
     doomed.update(name for name in sorted(unusable)[:-keep_last] if name.attempt in ended)
-    kept = job.prune(history, sorted(doomed))
-    if ended:
-        collect_garbage(job, history, kept, ended[-1], fit)
-    if doomed or ended:
-        FingerprintStore(job.store).delete(
-            lambda name: name in doomed or (name.attempt in ended and name not in kept.files)
-        )
-
-
-def delete_failed_saves(job: Job, current: CheckpointName) -> None:
-    """On a full disk, they would keep every later one from succeeding."""
-    history = job.history()
-    job.prune(history, [name for name in history.torn() if name.attempt == current.attempt and name < current])
-
-
-def collect_garbage(job: Job, before: History, kept: History, last: Attempt, fit: int) -> None:
-    """Later attempts, and those of other trainings, may have stored files for a manifest that is yet to come."""
-    job.collect_garbage(kept, lambda owner: owner <= last and before.fits.get(owner, fit) == fit)
-
-
-def _replaced(
-    job: Job, history: History, newest: CheckpointName, keep_last: int, passed_over: Collection[CheckpointName]
-) -> list[CheckpointName]:
-    usable = dict.fromkeys(
-        name for name in history.candidates(newest.fit, newest.attempt.line) if name not in passed_over
-    )
-    present = [name for name in history.files if not history.is_rewound(name)]
-    old = expendable(present, usable, newest, keep_last, healthiest(job, history, [n for n in usable if n <= newest]))
-    infos = in_parallel(lambda name: job.retention_info(name, history), old, PARALLEL_REQUESTS, ramp_seconds=0.05)
-    return [name for name, info in zip(old, infos, strict=True) if not (info.is_milestone and name in usable)]
+    return sorted(doomed)
 
 
 def healthiest(job: Job, history: History, newest_first: Iterable[CheckpointName]) -> set[CheckpointName]:

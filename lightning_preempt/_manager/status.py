@@ -2,7 +2,7 @@
 
 from typing import NamedTuple
 
-from lightning_preempt._errors import PreemptError, StateChangedError, SupersededError
+from lightning_preempt._errors import PreemptError, RequestError, StateChangedError, StoreError
 from lightning_preempt._io.pending import SaveStatus
 from lightning_preempt._store.names import CheckpointName
 
@@ -23,15 +23,18 @@ class AttemptStatus(NamedTuple):
         """Through no fault of the store, so the next save is due at once."""
         return isinstance(self.failure, StateChangedError)
 
+    @property
+    def is_outage(self) -> bool:
+        """Of the last failure. Waiting would mend no other kind."""
+        return _is_outage(self.failure)
+
     def after(self, save: SaveStatus, name: CheckpointName) -> "AttemptStatus":
         if save.started_at is None:
             return self
         if save.committed_at is not None:
             seconds = save.committed_at - save.started_at
             return AttemptStatus(save.is_running, True, name, seconds, is_store_failing=save.has_retried)
-        is_outage = (
-            save.has_ended and not save.is_cancelled and not isinstance(save.error, SupersededError | StateChangedError)
-        )
+        is_outage = not save.is_cancelled and _is_outage(save.error)
         return self._replace(
             is_saving=save.is_running,
             is_half_stored=save.stored_share >= 0.5,
@@ -39,3 +42,7 @@ class AttemptStatus(NamedTuple):
             failing_since=self.failing_since or (save.started_at if is_outage else None),
             is_store_failing=self.is_store_failing or save.has_retried or is_outage,
         )
+
+
+def _is_outage(error: BaseException | None) -> bool:
+    return isinstance(error, StoreError) and not isinstance(error, RequestError)

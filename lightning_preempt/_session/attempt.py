@@ -5,8 +5,10 @@ import time
 from collections.abc import Callable
 from typing import NamedTuple
 
+import torch
+
 from lightning_preempt._collector import gc_paused
-from lightning_preempt._errors import PreemptError, StoreError
+from lightning_preempt._errors import PreemptError
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import RETRY_SECONDS, SavePolicy
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
@@ -23,7 +25,7 @@ from lightning_preempt._store.names import CheckpointName
 LONG_VALIDATION_SECONDS = 30.0  # One that lasts this long gets a checkpoint, due or not.
 DUE_VALIDATION_SECONDS = 2.0  # And one that lasts this long, where a save is due.
 SLOW_STEP_SECONDS = 1.0
-WINDOW_PATIENCE_SECONDS = 2.0  # A signal waits this long for an accumulation window to end.
+WINDOW_PATIENCE_SECONDS = 1.0  # A signal always waits this long for an accumulation window to end.
 _POLL_SECONDS = 0.05
 _UNKNOWN_SECONDS = 1e9
 
@@ -48,7 +50,6 @@ class RunningAttempt:
         monitor: PreemptionMonitor,
         grace_seconds: float | None,
     ) -> None:
-        self.began = time.monotonic()
         self.manager = manager
         self.policy = policy
         self.check = check
@@ -65,7 +66,9 @@ class RunningAttempt:
         self._validation_began: float | None = None
         self._validation_seconds = _UNKNOWN_SECONDS
         self._retry_at = 0.0  # Of a last save that fails.
+        self._batches_to_step = 1
         self._can_end_again = False
+        self._has_noted_preemption = False
         self._has_recorded_end = False
 
     def on_boundary(self, where: Boundary) -> Stop | None:
@@ -96,6 +99,7 @@ class RunningAttempt:
 
     def record_preemption(self) -> str:
         """Returns the message to exit with."""
+        self._note_preemption(self._monitor.level())
         self.record_end("interrupted" if self._monitor.level() is PreemptionLevel.INTERRUPT else "preempted")
         status = self.manager.status()
         newest = (
@@ -114,6 +118,7 @@ class RunningAttempt:
         self._seconds_since_chance += self.policy.last_step_seconds
         self._end_validation()
         self._places.advance(where)
+        self._batches_to_step = where.batches_to_step
         self._saved_place = self._saved_place or self._places.current
         is_at_end = where.kind in (BoundaryKind.LAST, BoundaryKind.END)
         if is_at_end:
@@ -161,11 +166,12 @@ class RunningAttempt:
             waited_ms = int(1000 * (time.monotonic() - began))
             mine = self._own_view(occasion)._replace(waited_ms=waited_ms, has_made_last_save=has_made_last_save)
             agreed = Agreement(*self._ranks.maximum(mine))
+            self._note_preemption(agreed.level)
             if agreed.must_stop:
                 self._monitor.hear(PreemptionLevel(agreed.level))
             match decide(agreed):
                 case Action.WAIT:
-                    if not self.manager.is_saving:
+                    if not self.manager.is_saving and self.manager.await_pruning(_POLL_SECONDS):
                         time.sleep(_POLL_SECONDS)
                     self.manager.wait(_POLL_SECONDS)
                     continue
@@ -230,10 +236,13 @@ class RunningAttempt:
         """Of the latest save, by what the platform has announced. Any thread may call this."""
         pending = self.manager.pending
         level = self._monitor.level()
-        if pending and level >= PreemptionLevel.REQUEUE:
-            pending.hurry()
-        elif pending and level:
-            pending.speed_up()
+        if pending and level:
+            pending.hurry(is_urgent=level >= PreemptionLevel.REQUEUE)
+
+    def _note_preemption(self, level: int) -> None:
+        if level not in (PreemptionLevel.NONE, PreemptionLevel.INTERRUPT) and not self._has_noted_preemption:
+            self._has_noted_preemption = True
+            self._training.note_preemption()
 
     def _own_view(self, occasion: Occasion) -> Agreement:
         status = self.manager.status()
@@ -256,15 +265,24 @@ class RunningAttempt:
             is_far_from_durable=status.is_saving and (status.is_store_failing or not status.is_half_stored),
             is_store_failing=status.is_store_failing,
             has_failed=has_failed,
-            is_outage=isinstance(status.failure, StoreError),
+            is_outage=status.is_outage,
+            is_sending_files=self.manager.is_sending_files,
+            is_pruning=not self.manager.await_pruning(0),
             is_retry_due=time.monotonic() >= self._retry_at,
             can_end_again=self._can_end_again,
             is_fatal=self.manager.fatal_error(status) is not None,
         )
 
     def _is_overdue(self) -> bool:
-        waited = self._monitor.seconds_since_signal() + self.policy.last_step_seconds  # After one more batch.
-        return self._monitor.level() >= PreemptionLevel.REQUEUE and waited > self._patience_seconds
+        """Whether a save now, with the gradients, would be committed sooner than one at the window's end."""
+        if self._monitor.level() < PreemptionLevel.REQUEUE:
+            return False
+        gradients = (each.grad for each in self._training.model.parameters().values() if each.grad is not None)
+        size = sum(map(_own_bytes, gradients))
+        patience = max(
+            self.manager.seconds_to_store(size), self._patience_seconds - self._monitor.seconds_since_signal()
+        )
+        return self._batches_to_step * self.policy.last_step_seconds > patience
 
     def _failure(self, agreed: Agreement) -> PreemptError:
         """The same on all ranks."""
@@ -275,6 +293,11 @@ class RunningAttempt:
         if is_of_last_save:
             return type(error)(f"Training has finished, but its final state was not saved. {error}")
         return error
+
+
+def _own_bytes(tensor: torch.Tensor) -> int:
+    local = tensor.to_local() if hasattr(tensor, "to_local") else tensor
+    return 0 if local.is_sparse else local.numel() * local.element_size()
 
 
 def _occasion(where: Boundary) -> Occasion:

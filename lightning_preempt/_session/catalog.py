@@ -36,7 +36,7 @@ class StoredTraining:
     def __init__(self, job: Job, history: History, number: int, attempts: list[Attempt]) -> None:
         self.number = number
         self._job = job
-        self._history = history
+        self._glance = history
         self._latest = attempts[-1]
         self._claimed = next((each for each in reversed(attempts) if each in history.recorded_attempts), None)
         self.record = self._read_record(self._claimed) if self._claimed else AttemptStart()
@@ -50,6 +50,10 @@ class StoredTraining:
 
     def is_running(self) -> bool:
         return self._is_running
+
+    @cached_property
+    def _history(self) -> History:
+        return self._job.look_further(self._glance, self.number)
 
     @cached_property
     def _is_running(self) -> bool:
@@ -85,7 +89,7 @@ class StoredTraining:
 
 def stored_trainings(job: Job) -> list[StoredTraining]:
     """The latest first."""
-    history = job.history()
+    history = job.glance()
     numbered = list(history.trainings().items())
     found = in_parallel(lambda each: StoredTraining(job, history, *each), numbered, PARALLEL_REQUESTS)
     # Formats 1 and 2 numbered the trainings in the order of the script.
@@ -100,7 +104,7 @@ def find_training(settings: Settings, identity: Identity, module: object) -> tup
     """For rank 0. Also returns the job to use, and the training's latest record."""
 
     def look_in(job: Settings) -> tuple[list[StoredTraining], list[_visits.Visit]]:
-        store = Store.open(job.job_url, job.storage_options)
+        store = Store.open(job.job_url, job.storage_options).with_patience(job.max_outage_seconds)
         return stored_trainings(Job(store)) if job.auto_resume else [], _visits.earlier(job.job_url, job.origin)
 
     def choose_in(

@@ -98,7 +98,9 @@ def choose(
     found = edits(rival.identity, now) + _other_differences(rival, now, named_by)
     is_refused = named_by is Source.USER and len(stored) == 1 and not visits and rival.finished_at() is not None
     reason = reasons[rival.number] or "is one of several that have stopped"
-    return new._replace(kind=Kind.REFUSED if is_refused else Kind.NEW, differences=found, reason=reason)
+    return (
+        Choice(Kind.REFUSED, rival.number, now, found) if is_refused else new._replace(differences=found, reason=reason)
+    )
 
 
 def _is_in_place(training: Stored, place: Place) -> bool:

@@ -34,6 +34,8 @@ class Agreement(NamedTuple):
     is_store_failing: int = False
     has_failed: int = False  # Of the last save that ended.
     is_outage: int = False  # And through the store's fault.
+    is_sending_files: int = False  # That its commit has not waited for.
+    is_pruning: int = False
     is_retry_due: int = False
     is_fatal: int = False
     can_end_again: int = False  # There is a save from before the hooks at the end.
@@ -73,7 +75,7 @@ def decide(agreed: Agreement) -> Action:
         if agreed.is_saving:
             return Action.CANCEL if agreed.has_made_last_save else Action.WAIT
         if agreed.has_made_last_save or not agreed.has_failed:
-            return Action.STOP
+            return _leave(agreed)
     if agreed.has_made_last_save:
         return Action.WAIT if agreed.is_saving else _leave(agreed)
     is_uploading = agreed.is_saving and not agreed.is_store_failing  # Training does not wait for a failing store.
@@ -109,7 +111,7 @@ def _save_and_leave(agreed: Agreement) -> Action:
 
 def _leave(agreed: Agreement) -> Action:
     if agreed.must_stop:
-        return Action.STOP
+        return Action.WAIT if agreed.is_sending_files else Action.STOP
     if agreed.is_outage and not agreed.is_fatal:
         return Action.SAVE_LAST if agreed.is_retry_due else Action.WAIT
-    return Action.FAIL if agreed.has_failed else Action.FINISH
+    return Action.FAIL if agreed.has_failed else Action.WAIT if agreed.is_pruning else Action.FINISH

@@ -78,7 +78,7 @@ def _why_it_starts(settings: Settings, manager: CheckpointManager) -> str:
         return "the scheduler of trials has handed in a checkpoint that is newer than ours, or from another trial."
     if history.candidates(manager.fit):
         return 'none of its checkpoints is usable, and on_corrupt is "restart".'
-    if history.committed:
+    if history.committed or history.unlisted:
         return f"there is no checkpoint of this training in {printable(settings.job_url)}."
     by_command = settings.job_id.named_by is Source.COMMAND and settings.job_id.formerly
     hint = f" Other arguments make another job. To go on with one, set {job_ids.VARIABLE}." if by_command else ""

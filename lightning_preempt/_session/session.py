@@ -12,11 +12,11 @@ from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._log import listed, log
+from lightning_preempt._manager.liveness import Heartbeat
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import SavePolicy, SaveRequest
-from lightning_preempt._platforms import notices
+from lightning_preempt._platforms import notices, schedulers
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
-from lightning_preempt._platforms.schedulers import shortest_notice
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._session import messages
 from lightning_preempt._session.attempt import RunningAttempt
@@ -53,6 +53,9 @@ class Session:
     _state: TrainingState
 
     def __init__(self, settings: Settings, training: Training, io: ShardedIO, ranks: Ranks, launcher: Launcher) -> None:
+        if ranks.rank == 0 and (obstacle := schedulers.obstacle_to_last_save(settings.grace_seconds)):
+            log.warning(obstacle)
+        settings = replace(settings, grace_seconds=schedulers.effective_grace(settings.grace_seconds))
         self.settings = settings
         self.attempt: RunningAttempt | None = None  # Once the job is claimed.
         self._training = training
@@ -65,6 +68,7 @@ class Session:
         self._summary: Summary = {}  # Of the checkpoint that is resumed.
         self._classes: ScriptClasses | None = None  # During the resume.
         self._safety_net: SafetyNet | None = None
+        self._heartbeat: Heartbeat | None = None  # On rank 0.
         self._cloud = notices.choose_cloud(settings.notices)
         self.monitor = PreemptionMonitor(self._cloud if launcher.is_first_on_machine else None)
         self.supervisor = Supervisor(settings, ranks, self.monitor, launcher)
@@ -119,8 +123,8 @@ class Session:
             self._spread_safety_net(checkpoint, manager.search.name)
             self._put_back_splits(checkpoint)
 
-        self._artifacts = ArtifactRestorer(sources, settings, manager.job)
-        self._artifacts.restore(checkpoint, ranks)
+        self._artifacts = ArtifactRestorer(sources, settings, manager.patient_job)
+        self._artifacts.restore(checkpoint, manager.search.name, ranks)
         if ranks.rank == 0:
             messages.report_start(settings, manager, rerun.choice, warm_start)
             if not rerun.is_seeded:
@@ -208,6 +212,10 @@ class Session:
         self._save_request.is_open = True
 
     def close(self, error: BaseException | None) -> None:
+        if self._heartbeat and error:
+            self._heartbeat.stop()
+        elif self._heartbeat:
+            self._heartbeat.is_lingering = True
         self._cleanup.close()
         if self._manager and isinstance(error, PreemptError | KeyboardInterrupt | None):
             self._manager.withdraw()
@@ -261,19 +269,19 @@ class Session:
         record: AttemptStart = {
             "step": training.step,
             "name": settings.name,
-            "from_summary": self._summary,
             "restoring_seconds": time.monotonic() - self._began,
             "event_files": self._artifacts.own_files,
             "trackers": training.tracker_runs(),
-            "identity": shortened(rerun.now),
+            "identity": dict(shortened(rerun.now)),
             "descends_from": rerun.descends_from,
         }
-        files = self._artifacts.uploader() if ranks.rank == 0 else None
+        files = self._artifacts.uploader(manager.job) if ranks.rank == 0 else None
         manager.claim(record, files, is_first_fit=rerun.now["place"]["after"] is None)
         self._cleanup.callback(lambda: manager.close(0 if self.monitor.signals.is_impatient else UPLOAD_GRACE_SECONDS))
+        self._heartbeat = Heartbeat(manager.job, manager.attempt) if ranks.rank == 0 else None
         rerun.note_claim()
         grace_seconds = settings.grace_seconds
-        notice = (grace_seconds, "grace_period") if grace_seconds else shortest_notice(self._cloud)
+        notice = (grace_seconds, "grace_period") if grace_seconds else schedulers.shortest_notice(self._cloud)
         trained_seconds = self._summary.get("trained_seconds", 0.0)
         attempts = 1 + len(manager.search.history.trainings().get(manager.fit, ()))
         policy = SavePolicy(settings, training.step, trained_seconds, attempts, notice, self._save_request)

@@ -6,6 +6,7 @@ from contextlib import suppress
 from lightning_preempt._durations import format_duration
 from lightning_preempt._errors import RankLostError
 from lightning_preempt._log import log
+from lightning_preempt._manager.committer import LATE_FILES_SECONDS
 from lightning_preempt._platforms import schedulers
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
 from lightning_preempt._ranks.ranks import Ranks
@@ -38,7 +39,7 @@ class Farewell:
             else:
                 with suppress(RankLostError, RuntimeError):
                     self._ranks.send(_TOPIC, 0, (self._monitor.level(), self._monitor.seconds_since_signal()))
-                    self._ranks.receive(_TOPIC, 0, REQUEUE_SECONDS)
+                    self._ranks.receive(_TOPIC, 0, REQUEUE_SECONDS + LATE_FILES_SECONDS)
             if level is not PreemptionLevel.INTERRUPT:
                 self._launcher.after_farewell()
 
@@ -51,7 +52,7 @@ class Farewell:
         level = max(each for each, _ in reports)
         leaving = "Leaving" if level is PreemptionLevel.INTERRUPT else f"Exiting with {self._exit_code}"
         log.warning(f"{message} {leaving}, {waited} after the signal.")
-        if level is PreemptionLevel.REQUEUE:
+        if level is PreemptionLevel.REQUEUE or (level is PreemptionLevel.STOP and schedulers.is_preempted_by_slurm()):
             schedulers.requeue()
         with suppress(RuntimeError):
             for rank in others:

@@ -16,7 +16,6 @@ from contextlib import suppress
 from typing import Generic, NoReturn, TypeVar
 
 from lightning_preempt._durations import format_duration
-from lightning_preempt._manager import liveness
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
 from lightning_preempt._ranks.peers import BEAT_SECONDS
 from lightning_preempt._ranks.ranks import Ranks
@@ -74,7 +73,6 @@ class Supervisor:
         self._farewell = Farewell(ranks, monitor, launcher, settings.exit_code)
         self._talk = _Errand(self._talk_to_ranks)
         self._probe = _Errand(self._is_store_silent)
-        self._beat = _Errand(self._tell_store)
         self._shared_level = PreemptionLevel.SAVE  # The highest that all ranks can know of.
         self._noticed_topic: str | None = None  # Of the standby for which a rank has had a notice.
         self._standby_saved_at = math.inf
@@ -124,12 +122,11 @@ class Supervisor:
 
     def _serve(self, attempt: RunningAttempt, level: PreemptionLevel) -> None:
         attempt.set_pace()
-        if self._ranks.rank == 0 and time.monotonic() > attempt.began + liveness.BEAT_SECONDS:
-            self._beat.repeat(liveness.BEAT_SECONDS)
         standby = attempt.standby
         if standby:
             standby.start_if_due(has_notice=bool(level) or self._noticed_topic == standby.topic)
-        if standby and standby.has_started and level >= PreemptionLevel.REQUEUE and not attempt.manager.is_saving:
+        is_busy = attempt.manager.is_saving or attempt.manager.is_sending_files
+        if standby and standby.has_started and level >= PreemptionLevel.REQUEUE and not is_busy:
             self._standby_saved_at = min(self._standby_saved_at, time.monotonic())
         else:
             self._standby_saved_at = math.inf
@@ -198,10 +195,6 @@ class Supervisor:
                 self._noticed_topic = standby.topic
         reason: str | None = ranks.announced(_GIVING_UP) if self._shared_level >= PreemptionLevel.REQUEUE else None
         return reason
-
-    def _tell_store(self) -> None:
-        if self.attempt:
-            self.attempt.manager.beat()
 
     def _is_store_silent(self) -> bool:
         return bool(self.attempt and self.attempt.manager.is_stuck(SILENT_STORE_SECONDS / 4))

@@ -39,6 +39,7 @@ class Boundary(NamedTuple):
     batch: int  # Any number that changes with each batch that is trained on.
     is_accumulating: bool = False  # Gradients wait for their optimizer step.
     can_save: bool = True
+    batches_to_step: int = 1  # That are left of the accumulation window, if it is known.
 
 
 class Outline(NamedTuple):
@@ -195,6 +196,10 @@ class Training(abc.ABC):
 
     def log_metrics(self, values: Mapping[str, float]) -> None:
         return None
+
+    def note_preemption(self) -> None:
+        """Called once, on any thread, when the platform has announced one."""
+        return
 
 
 class Launcher:

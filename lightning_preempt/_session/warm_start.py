@@ -4,6 +4,7 @@ import os
 
 from lightning_preempt._errors import ConfigurationError, StoreError
 from lightning_preempt._io.fallback import is_ours
+from lightning_preempt._io.paths import refuse_folder_of_jobs
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._ranks.ranks import Ranks
@@ -27,6 +28,7 @@ def load_if_ours(
     try:
         store = ranks.on_all(lambda: Store.open(url, options))
         if not ranks.on_first(lambda: is_ours(store)):
+            ranks.on_first(lambda: refuse_folder_of_jobs(store, "ckpt_path"))
             return None
     except StoreError:
         if url.endswith((".ckpt", ".pt", ".pth")):  # A file may be readable where nothing can be listed.

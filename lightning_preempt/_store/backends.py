@@ -3,10 +3,10 @@
 import os
 import sys
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from fsspec import AbstractFileSystem
 
@@ -14,6 +14,15 @@ from lightning_preempt._store.failures import VanishedError
 from lightning_preempt._store.threads import with_timeout
 
 Bytes = bytes | bytearray | memoryview
+
+PAGE_ENTRIES = 1000
+
+
+class Page(NamedTuple):
+    """A part of a listing."""
+
+    entries: dict[str, int]  # Sizes by relative name.
+    next: Any  # Where to go on, unless this is the last.
 
 
 class Backend(ABC):
@@ -27,8 +36,11 @@ class Backend(ABC):
     def get(self, path: str, timeout: float) -> bytes: ...
 
     @abstractmethod
-    def list(self, path: str, timeout: float) -> dict[str, int]:
-        """The size of every object below `path`, by relative name. An error must never read as an empty list."""
+    def list(self, path: str, token: Any, only_folders: bool, timeout: float) -> Page:
+        """Of all objects below `path`, or of the folders just below it. An error must never read as none."""
+
+    @abstractmethod
+    def is_object(self, path: str, timeout: float) -> bool: ...
 
     @abstractmethod
     def delete(self, path: str, timeout: float) -> None: ...
@@ -62,6 +74,24 @@ def scatter(data: memoryview, buffers: Sequence[memoryview]) -> None:
         start += len(buffer)
 
 
+def _page_of_tree(read_folder: Callable[[str], dict[str, int | None]], token: Any, only_folders: bool) -> Page:
+    """For a store with real folders. `read_folder` gives the sizes in one, with `None` for each folder."""
+    if only_folders:
+        return Page({name: 0 for name, size in read_folder("").items() if size is None}, None)
+    entries: dict[str, int] = {}
+    waiting = list(token or [""])
+    for _ in range(PAGE_ENTRIES // 10):
+        if not waiting or len(entries) >= PAGE_ENTRIES:
+            break
+        prefix = waiting.pop()
+        for name, size in read_folder(prefix).items():
+            if size is None:
+                waiting.append(f"{prefix}{name}/")
+            else:
+                entries[prefix + name] = size
+    return Page(entries, waiting)
+
+
 class Folder(Backend):
     """A disk or a mount. Uses no rename, link or lock, which FUSE mounts of buckets lack."""
 
@@ -87,8 +117,13 @@ class Folder(Backend):
     def get_into(self, path: str, buffers: Sequence[memoryview], timeout: float) -> int:
         return with_timeout(lambda: self._read_into(path, buffers), timeout)
 
-    def list(self, path: str, timeout: float) -> dict[str, int]:
-        return with_timeout(lambda: self._walk(path), timeout)
+    def list(self, path: str, token: Any, only_folders: bool, timeout: float) -> Page:
+        return with_timeout(
+            lambda: _page_of_tree(lambda at: self._scan(os.path.join(path, at)), token, only_folders), timeout
+        )
+
+    def is_object(self, path: str, timeout: float) -> bool:
+        return with_timeout(lambda: os.path.isfile(path), timeout)
 
     def delete(self, path: str, timeout: float) -> None:
         with_timeout(lambda: self._remove(path), timeout)
@@ -113,20 +148,20 @@ class Folder(Backend):
             return sum(map(file.readinto, buffers)) + len(file.read(1))
 
     def _remove(self, path: str) -> None:
-        if os.path.isdir(path):
+        if os.path.isdir(path) and not os.path.islink(path):
             os.rmdir(path)
         else:
             os.remove(path)
 
-    def _walk(self, path: str) -> dict[str, int]:
+    def _scan(self, path: str) -> dict[str, int | None]:
         # Not fsspec's `find`, which leaves out what it cannot read.
-        sizes = {}
+        sizes: dict[str, int | None] = {}
         with suppress(FileNotFoundError, NotADirectoryError), os.scandir(path) as entries:
             for entry in entries:
                 if entry.is_symlink() and Path(path).resolve().is_relative_to(os.path.realpath(entry.path)):
                     continue  # A loop.
                 if entry.is_dir():
-                    sizes.update({f"{entry.name}/{name}": size for name, size in self._walk(entry.path).items()})
+                    sizes[entry.name] = None
                 else:
                     with suppress(FileNotFoundError):
                         sizes[entry.name] = entry.stat().st_size
@@ -166,24 +201,26 @@ class Filesystem(Backend):
         data: bytes = self._call("cat_file", path, timeout)
         return data
 
-    def list(self, path: str, timeout: float) -> dict[str, int]:
+    def list(self, path: str, token: Any, only_folders: bool, timeout: float) -> Page:
+        return _page_of_tree(lambda at: self._scan(f"{path}/{at}".rstrip("/"), timeout), token, only_folders)
+
+    def is_object(self, path: str, timeout: float) -> bool:
+        return bool(self._call("info", path, timeout)["type"] != "directory")
+
+    def delete(self, path: str, timeout: float) -> None:
+        self._call("rmdir" if path.endswith("/") else "rm_file", path, timeout)
+
+    def _scan(self, path: str, timeout: float) -> dict[str, int | None]:
         try:
             entries = self._call("ls", path, timeout, detail=True)
         except (FileNotFoundError, NotADirectoryError):
             return {}
-        sizes = {}
-        for entry in entries:
-            if entry["name"].strip("/") == self._fs._strip_protocol(path).strip("/"):
-                continue
-            name = entry["name"].rstrip("/").rpartition("/")[2]
-            if entry["type"] == "directory":
-                sizes.update({f"{name}/{key}": size for key, size in self.list(f"{path}/{name}", timeout).items()})
-            else:
-                sizes[name] = entry["size"]
-        return sizes
-
-    def delete(self, path: str, timeout: float) -> None:
-        self._call("rmdir" if path.endswith("/") else "rm_file", path, timeout)
+        own = self._fs._strip_protocol(path).strip("/")
+        return {
+            entry["name"].rstrip("/").rpartition("/")[2]: None if entry["type"] == "directory" else entry["size"]
+            for entry in entries
+            if entry["name"].strip("/") != own
+        }
 
     def _call(self, method: str, path: str, timeout: float, *args: object, **kwargs: object) -> Any:
         path = self._fs._strip_protocol(path)

@@ -1,6 +1,5 @@
 """The backend for Azure Blob, GCS and S3."""
 
-import inspect
 import io
 import threading
 import time
@@ -10,7 +9,7 @@ from typing import Any
 
 from fsspec.asyn import AsyncFileSystem, sync
 
-from lightning_preempt._store.backends import Backend, Bytes
+from lightning_preempt._store.backends import PAGE_ENTRIES, Backend, Bytes, Page
 
 _VERSION_FIELDS = {"azure": "etag", "gcs": "generation", "s3": "ETag"}
 _PENDING_COPY_SECONDS = 5
@@ -86,27 +85,35 @@ class Bucket(Backend):
             reply = sync(self._fs.loop, blob.commit_block_list, ["0"], timeout=timeout)
         elif self._cloud == "azure":
             reply = self._call("pipe_file", path, timeout, b"".join(chunks), validate_content=True)
-        else:
-            with self._copying_uploads:
+        elif len(body) <= _SHARD_BYTES[0]:
+            reply = self._call("pipe_file", path, timeout, b"".join(chunks))
+        elif self._copying_uploads.acquire(timeout=timeout):
+            try:
                 reply = self._call("pipe_file", path, timeout, b"".join(chunks))
+            finally:
+                self._copying_uploads.release()
+        else:
+            raise TimeoutError
         return self._version(reply)
 
     def get(self, path: str, timeout: float) -> bytes:
         data: bytes = self._call("cat_file", path, timeout)
         return data
 
-    def list(self, path: str, timeout: float) -> dict[str, int]:
-        prefix = self._fs._strip_protocol(path) + "/"
-        found = self._call("find", path, timeout, detail=True)
-        if not isinstance(found, dict):  # adlfs, where `path` is itself an object.
-            return {}
-        if not found and self._cloud == "azure":
-            self._require_container(path, timeout)
-        return {
-            name.removeprefix(prefix): int(info["size"])
-            for name, info in found.items()
-            if name.startswith(prefix) and info["type"] == "file"
-        }
+    def list(self, path: str, token: Any, only_folders: bool, timeout: float) -> Page:
+        """The clients' own listings fetch all pages in one call, and start over if one is refused."""
+        bucket, prefix = self._split(path)
+        prefix += "/" * bool(prefix)
+        page = sync(self._fs.loop, _PAGES[self._cloud], self._fs, bucket, prefix, token, only_folders, timeout=timeout)
+        wanted = ((name, size) for name, size in page.entries.items() if name.endswith("/") == only_folders)
+        return Page({name.removeprefix(prefix).rstrip("/"): size for name, size in wanted if name != prefix}, page.next)
+
+    def is_object(self, path: str, timeout: float) -> bool:
+        bucket, name = self._split(path)
+        return (
+            name
+            in sync(self._fs.loop, _PAGES[self._cloud], self._fs, bucket, name, None, True, timeout=timeout).entries
+        )
 
     def delete(self, path: str, timeout: float) -> None:
         """Under a hierarchical namespace a folder outlives its files. Elsewhere there is none, and that call fails."""
@@ -117,14 +124,14 @@ class Bucket(Backend):
         elif self._cloud == "azure":
             folder = self._blob(path.rstrip("/"))
             metadata = sync(self._fs.loop, folder.get_blob_properties, timeout=timeout).metadata
-            if "hdi_isfolder" in map(str.lower, metadata) and not self.list(path.rstrip("/"), timeout):
+            if (
+                "hdi_isfolder" in map(str.lower, metadata)
+                and not self.list(path.rstrip("/"), None, False, timeout).entries
+            ):
                 sync(self._fs.loop, folder.delete_blob, timeout=timeout)
         elif self._cloud == "gcs":
             bucket, name, _ = self._fs.split_path(path.rstrip("/"))
-            request_once = inspect.unwrap(type(self._fs)._request)
-            sync(
-                self._fs.loop, request_once, self._fs, "DELETE", "b/{}/folders/{}", bucket, f"{name}/", timeout=timeout
-            )
+            sync(self._fs.loop, self._fs._request, "DELETE", "b/{}/folders/{}", bucket, f"{name}/", timeout=timeout)
 
     def copy(self, source: str, version: str, path: str, size: int, timeout: float) -> str | None:
         self._call("cp_file", source, timeout, self._fs._strip_protocol(path))
@@ -153,14 +160,46 @@ class Bucket(Backend):
             time.sleep(0.1)
         return bool(copy.status == "success")
 
-    def _require_container(self, path: str, timeout: float) -> None:
-        """adlfs lists a missing container as an empty one. A read tells them apart."""
-        try:
-            self.get(f"{path}/_absent", timeout)
-        except FileNotFoundError as error:
-            if getattr(error.__cause__, "error_code", None) == "ContainerNotFound":
-                raise
+    def _split(self, path: str) -> tuple[str, str]:
+        bucket, _, name = self._fs._strip_protocol(path).partition("/")
+        return bucket, name.rstrip("/")
 
     def _call(self, method: str, path: str, timeout: float, *args: object, **kwargs: object) -> Any:
         coroutine = getattr(self._fs, f"_{method}")
         return sync(self._fs.loop, coroutine, self._fs._strip_protocol(path), *args, timeout=timeout, **kwargs)
+
+
+# One page of the names that begin with `prefix`. With `by_folder`, a folder stands for all in it, and ends in a slash.
+
+
+async def _azure_page(fs: Any, container: str, prefix: str, token: str | None, by_folder: bool) -> Page:
+    client = fs.service_client.get_container_client(container)
+    listing = client.walk_blobs if by_folder else client.list_blobs
+    pages = listing(prefix, include=["metadata"], results_per_page=PAGE_ENTRIES).by_page(token)
+    blobs = [blob async for blob in await anext(pages)]
+    files = (blob for blob in blobs if "hdi_isfolder" not in map(str.lower, blob.get("metadata") or ()))
+    return Page({blob.name: blob.get("size") or 0 for blob in files}, pages.continuation_token)
+
+
+async def _gcs_page(fs: Any, bucket: str, prefix: str, token: str | None, by_folder: bool) -> Page:
+    options = {
+        "prefix": prefix,
+        "pageToken": token,
+        "delimiter": "/" if by_folder else None,
+        "maxResults": PAGE_ENTRIES,
+    }
+    reply = await fs._call("GET", "b/{}/o", bucket, json_out=True, **options)
+    sizes = {each["name"]: int(each["size"]) for each in reply.get("items", ())}
+    return Page({**sizes, **dict.fromkeys(reply.get("prefixes", ()), 0)}, reply.get("nextPageToken"))
+
+
+async def _s3_page(fs: Any, bucket: str, prefix: str, token: str | None, by_folder: bool) -> Page:
+    options = {"ContinuationToken": token, "Delimiter": "/" if by_folder else None, "MaxKeys": PAGE_ENTRIES}
+    given = {name: value for name, value in options.items() if value}
+    reply = await fs._call_s3("list_objects_v2", Bucket=bucket, Prefix=prefix, **given, **fs.req_kw)
+    sizes = {each["Key"]: each["Size"] for each in reply.get("Contents", ())}
+    folders = {each["Prefix"]: 0 for each in reply.get("CommonPrefixes", ())}
+    return Page({**sizes, **folders}, reply.get("NextContinuationToken"))
+
+
+_PAGES = {"azure": _azure_page, "gcs": _gcs_page, "s3": _s3_page}

@@ -3,8 +3,11 @@
 import itertools
 import os
 import secrets
-from collections.abc import Callable, Iterable
+import threading
+import weakref
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import suppress
+from typing import BinaryIO, NamedTuple
 
 from lightning_preempt._errors import DamagedCheckpointError
 from lightning_preempt._store import names
@@ -15,7 +18,17 @@ from lightning_preempt._store.threads import in_parallel
 
 CHUNK_BYTES = 16 << 20
 PARTIAL_SUFFIX = ".preempt-partial"
-Read = Callable[[int, int], bytes]  # Takes a length and a position, as `os.pread` does.
+_MERGE_FACTOR = 8  # A growing file's last chunks become one when that is this many times the first of them.
+_CHUNKS_A_PAGE = 1000
+Read = Callable[[int, int], bytes]  # Takes a length and a position.
+
+
+class _Chunk(NamedTuple):
+    """Where one lies in its file."""
+
+    name: str
+    start: int
+    size: int
 
 
 class ChunkStore:
@@ -25,33 +38,54 @@ class ChunkStore:
         self._store = job / names.FILES
         self._stored: dict[str, str] = {}  # Checksum -> name.
         self._sizes: dict[str, int] = {}  # By name.
+        self._rounds_to_listing = 0
+        self._lock = threading.Lock()
+        self._uploads: weakref.WeakValueDictionary[str, threading.Lock] = weakref.WeakValueDictionary()  # By checksum.
 
-    def reuse_only(self, files: Iterable[SyncedFile]) -> None:
-        """From now on, `put` skips only the chunks of these files. Any other may be deleted at any time."""
+    def reuse_only(self, files: Iterable[SyncedFile]) -> set[str]:
+        """From now on, `put` skips only the chunks of these files. Returns the others, which may be deleted."""
+        before = set(self._stored.values())
         self._stored = {_checksum_in(chunk): chunk for file in files for chunk in file.chunks}
+        return before - set(self._stored.values())
 
-    def take_stock(self) -> None:
-        """Call before a round of `put`, so that a chunk which the store has lost or cut short is stored again."""
-        self._sizes = self._store.list() if self._stored else {}
+    def begin_round(self, attempt: Attempt, pause: Callable[[], None]) -> None:
+        """Call before a round of `put`, which calls `pause` before each upload.
+
+        A listing shows which chunks the store has lost or cut short. On average, a round spends one page on that.
+        """
+        self._attempt = attempt
+        self._pause = pause
+        self._rounds_to_listing -= 1
+        if self._stored and self._rounds_to_listing < 0:
+            self._sizes = self._store.list()
+            self._rounds_to_listing = len(self._sizes) // _CHUNKS_A_PAGE
 
     def holds(self, file: SyncedFile) -> bool:
         return sum(self._sizes.get(chunk, 0) for chunk in file.chunks) == file.size
 
-    def put(self, attempt: Attempt, read: Read, size: int, *, is_private: bool = False) -> SyncedFile:
-        """A chunk that is stored already is not uploaded again."""
+    def put(self, read: Read, size: int, earlier: SyncedFile | None = None, *, is_private: bool = False) -> SyncedFile:
+        """A chunk that is stored already is not uploaded again. Of a file that has grown, only the new end is."""
 
-        def put_chunk(start: int) -> str:
-            data = read(min(CHUNK_BYTES, size - start), start)
-            name = self._stored.get(digest := checksum(data), "")
-            if self._sizes.get(name) != len(data):
-                name = f"{attempt}-{digest}"
-                (self._store.put_private if is_private else self._store.put)(name, data)
-                self._sizes[name] = len(data)
-                self._stored[digest] = name
+        def put_chunk(place: tuple[int, int]) -> str:
+            data = read(place[1] - place[0], place[0])
+            digest = checksum(data)
+            with self._lock:
+                upload = self._uploads.setdefault(digest, threading.Lock())
+            with upload:
+                name = self._stored.get(digest, "")
+                if self._sizes.get(name) != len(data):
+                    self._pause()
+                    name = f"{self._attempt}-{digest}"
+                    (self._store.put_private if is_private else self._store.put)(name, data)
+                    self._sizes[name] = len(data)
+                    self._stored[digest] = name
             return name
 
-        chunks = in_parallel(put_chunk, range(0, size, CHUNK_BYTES), PARALLEL_REQUESTS)
-        return SyncedFile(sum(self._sizes[chunk] for chunk in chunks), chunks)
+        cuts = sorted({*range(0, size, CHUNK_BYTES), *_cuts_at_end(read, size, earlier), size})
+        chunks = in_parallel(put_chunk, list(itertools.pairwise(cuts)), PARALLEL_REQUESTS)
+        sizes = [self._sizes[chunk] for chunk in chunks]
+        is_regular = all(each == CHUNK_BYTES for each in sizes[:-1])
+        return SyncedFile(sum(sizes), chunks, sizes=None if is_regular else sizes)
 
     def read_chunk(self, chunk: str) -> bytes:
         with suppress(MissingObjectError):
@@ -98,14 +132,44 @@ def is_same(file: SyncedFile, path: str) -> bool:
     if not os.path.isfile(path) or os.path.getsize(path) != file.size:
         return False
     with open(path, "rb") as local:
-        return begins_with(lambda length, start: os.pread(local.fileno(), length, start), file)
+        return begins_with(reader_of(local), file)
+
+
+def reader_of(file: BinaryIO) -> Read:
+    """For any thread."""
+    lock = threading.Lock()
+
+    def read(length: int, start: int) -> bytes:
+        with lock:
+            file.seek(start)
+            return file.read(length)
+
+    return read
 
 
 def begins_with(read: Read, file: SyncedFile) -> bool:
-    return all(
-        checksum(read(max(0, min(CHUNK_BYTES, file.size - start)), start)) == _checksum_in(chunk)
-        for start, chunk in zip(itertools.count(0, CHUNK_BYTES), file.chunks)
-    )
+    return all(_is_at(read, chunk) for chunk in _chunks_of(file))
+
+
+def _cuts_at_end(read: Read, size: int, earlier: SyncedFile | None) -> Sequence[int]:
+    """Keeps the chunks that follow the file's last multiple of `CHUNK_BYTES`, and merges them as they pile up."""
+    last_part = size - size % CHUNK_BYTES
+    cuts = []
+    for chunk in _chunks_of(earlier) if earlier else ():
+        if chunk.start >= last_part:
+            if size - chunk.start >= _MERGE_FACTOR * chunk.size or not _is_at(read, chunk):
+                break
+            cuts.append(min(size, chunk.start + chunk.size))
+    return cuts
+
+
+def _chunks_of(file: SyncedFile) -> list[_Chunk]:
+    sizes = file.sizes or [max(0, min(CHUNK_BYTES, file.size - CHUNK_BYTES * at)) for at in range(len(file.chunks))]
+    return list(map(_Chunk, file.chunks, itertools.accumulate(sizes, initial=0), sizes))
+
+
+def _is_at(read: Read, chunk: _Chunk) -> bool:
+    return checksum(read(chunk.size, chunk.start)) == _checksum_in(chunk.name)
 
 
 def _checksum_in(chunk: str) -> str:

@@ -1,6 +1,7 @@
 """Makes the backend for a URL, with the cloud clients set up to suit a training process."""
 
 import importlib
+import inspect
 import os
 import random
 import uuid
@@ -16,6 +17,7 @@ from fsspec.asyn import AsyncFileSystem
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._store.backends import Backend, Filesystem, Folder
 from lightning_preempt._store.buckets import Bucket
+from lightning_preempt._store.failures import BusyError
 from lightning_preempt._store.urls import CLOUDS, scheme_of
 
 # These draw jitter from Python's global generator, on a background thread, so one retry would change the
@@ -31,7 +33,8 @@ _DRAW_JITTER = {
 }
 
 
-if not hasattr(fsspec.asyn, "reset_after_fork"):  # Older versions leave a forked rank an event loop with no thread.
+# Older versions leave a forked rank an event loop with no thread.
+if hasattr(os, "register_at_fork") and not hasattr(fsspec.asyn, "reset_after_fork"):
     os.register_at_fork(after_in_child=fsspec.asyn.reset_lock)
 
 
@@ -79,9 +82,20 @@ def _azure(url: str, options: dict[str, Any]) -> AsyncFileSystem:
 
 def _gcs(url: str, options: dict[str, Any]) -> AsyncFileSystem:
     """Unless it is asked for by name, we pass over gcsfs's default class. That talks gRPC, which a fork can hang."""
+    session = {"raise_for_status": _raise_if_busy, **(_configured(url, options).get("session_kwargs") or {})}
+    options = {**options, "session_kwargs": session}
     if os.environ.get("GCSFS_EXPERIMENTAL_ZB_HNS_SUPPORT", "").lower() in ("true", "1"):
-        return fsspec.url_to_fs(url, **options)[0]
-    return importlib.import_module("gcsfs.core").GCSFileSystem(**options)
+        fs = fsspec.url_to_fs(url, **options)[0]
+    else:
+        fs = importlib.import_module("gcsfs.core").GCSFileSystem(**options)
+    fs._request = partial(inspect.unwrap(type(fs)._request), fs)
+    return fs
+
+
+async def _raise_if_busy(response: Any) -> None:
+    if response.status in (429, 503):
+        response.release()
+        raise BusyError(response.status, dict(response.headers))
 
 
 def _s3(url: str, options: dict[str, Any]) -> AsyncFileSystem:

@@ -18,6 +18,7 @@ class History:
     launches: list[str]  # The records of those that have not come as far as a claim.
     labels: list[Label]
     unmarked: frozenset[CheckpointName] = frozenset()  # Those of `lacking_markers` whose manifest is whole.
+    unlisted: frozenset[CheckpointName] = frozenset()  # Folders of which only the name is known.
 
     @classmethod
     def parse(cls, checkpoints: Mapping[str, int], attempts: Collection[str]) -> "History":
@@ -62,7 +63,7 @@ class History:
     @cached_property
     def fits(self) -> dict[Attempt, int]:
         """The training of each attempt. Formats 1 and 2 tell that only for one that has a checkpoint."""
-        named: list[CheckpointName | Label] = [*self.files, *self.labels]
+        named: list[CheckpointName | Label] = [*self.files, *self.unlisted, *self.labels]
         return {each.attempt: each.fit for each in named if each.fit is not None}
 
     def attempts_of(self, fit: int | None) -> list[Attempt]:
@@ -86,6 +87,15 @@ class History:
         of_training = (name for name in self.committed if name.attempt.line == line and fit in (None, name.fit))
         return [name for name in of_training if not self.is_rewound(name)]
 
+    def unlisted_of(self, fit: int | None) -> list[CheckpointName]:
+        """Those that may be further candidates, newest first."""
+        of_training = (name for name in self.unlisted if name.attempt.line == self.line and fit in (None, name.fit))
+        return sorted((name for name in of_training if not self.is_rewound(name)), reverse=True)
+
+    @property
+    def is_being_deleted(self) -> bool:
+        return any(label.deletes and label.attempt == max(self.attempts) for label in self.labels[-1:])
+
     def is_rewound(self, name: CheckpointName) -> bool:
         """Only a training's latest rewind counts, so a further one can undo it."""
         if name.training not in self._rewinds:
@@ -95,14 +105,14 @@ class History:
 
     @cached_property
     def _rewinds(self) -> dict[tuple[int, int | None], tuple[Attempt, int]]:
-        return {(attempt.line, fit): (attempt, step) for attempt, fit, step in self.labels if step is not None}
+        return {(attempt.line, fit): (attempt, step) for attempt, fit, step, _ in self.labels if step is not None}
 
     def next_attempt(self, *, new_line: bool = False) -> Attempt:
         number = 1 + max((attempt.number for attempt in self.attempts), default=0)
         return Attempt(self.line + (new_line and number > 1), number, secrets.token_hex(4))
 
     def next_sequence(self) -> int:
-        return 1 + max((name.sequence for name in self.files), default=0)
+        return 1 + max((name.sequence for name in (*self.files, *self.unlisted)), default=0)
 
     def _with(self, file: str) -> list[CheckpointName]:
         return [name for name, files in self.files.items() if file in files]

@@ -7,15 +7,24 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from types import UnionType
-from typing import Any, NamedTuple, TypedDict, cast
+from typing import Any, NamedTuple, TypedDict, TypeVar
+
+import msgspec
 
 from lightning_preempt._errors import CheckpointNotFoundError, DamagedCheckpointError, IncompatibleCheckpointError
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.history import History
-from lightning_preempt._store.manifest import AttemptTotals, Manifest, Summary
+from lightning_preempt._store.manifest import (
+    AttemptTotals,
+    Manifest,
+    Summary,
+    SyncedFolders,
+    chunks_in,
+    decode_synced,
+    encode_synced,
+)
 from lightning_preempt._store.names import Attempt, CheckpointName, Label
 from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
 from lightning_preempt._store.threads import in_parallel
@@ -54,14 +63,25 @@ class AttemptCheck(TypedDict, total=False):
 
 AttemptStart = TypedDict(
     "AttemptStart",
-    {"step": int, "name": str | None, "restoring_seconds": float, "event_files": list[str], "time": float, "ranks": int,
-     "from": str | None, "from_summary": Summary, "trackers": dict[str, str], "identity": Any, "process": list[Any],
-     "descends_from": str | None},
+    {
+        "step": int,
+        "name": str | None,
+        "restoring_seconds": float,
+        "event_files": list[str],
+        "time": float,
+        "ranks": int,
+        "from": str | None,
+        "from_summary": Summary,
+        "trackers": dict[str, str],
+        "identity": dict[str, Any],
+        "process": tuple[str, int, float],
+        "descends_from": str | None,
+    },
     total=False,
-)  # fmt: skip
+)
 Records = dict[Attempt, tuple[AttemptStart, AttemptEnd]]  # Either is empty where it is missing or torn.
-_START_NUMBERS = ("step", "time", "ranks", "restoring_seconds")
-_END_NUMBERS = ("step", "seconds", "saving_seconds")
+R = TypeVar("R")
+_NEWEST_FOLDERS = 8
 
 
 class Job:
@@ -78,9 +98,32 @@ class Job:
         folders = [self.store / names.CHECKPOINTS, self.store / names.ATTEMPTS]
         return self.history_from(*in_parallel(Store.list, folders, len(folders)))
 
-    def history_from(self, checkpoints: Mapping[str, int], attempts: Collection[str]) -> History:
-        history = History.parse(checkpoints, attempts)
+    def glance(self) -> History:
+        """With only the names of the checkpoints' folders, however many files those hold."""
+        listings = [(self.store / names.CHECKPOINTS).folders, (self.store / names.ATTEMPTS).list]
+        folders, attempts = in_parallel(lambda listing: listing(), listings, len(listings))
+        return replace(
+            History.parse({}, attempts), unlisted=frozenset(filter(None, map(CheckpointName.parse, folders)))
+        )
 
+    def look_further(self, history: History, fit: int | None) -> History:
+        """Lists that training's newest folders, until it has a further candidate or there are no more."""
+        known = len(history.candidates(fit))
+        while len(history.candidates(fit)) == known and (chosen := history.unlisted_of(fit)[:_NEWEST_FOLDERS]):
+            listings = in_parallel(lambda name: self.folder(name).list(), chosen, PARALLEL_REQUESTS)
+            files = {name: found for name, found in zip(chosen, listings, strict=True) if found}
+            history = self._with_unmarked(
+                replace(history, files={**history.files, **files}, unlisted=history.unlisted.difference(chosen))
+            )
+        return history
+
+    def has_checkpoints(self) -> bool:
+        return bool((self.store / names.CHECKPOINTS).folders())
+
+    def history_from(self, checkpoints: Mapping[str, int], attempts: Collection[str]) -> History:
+        return self._with_unmarked(History.parse(checkpoints, attempts))
+
+    def _with_unmarked(self, history: History) -> History:
         def has_whole_manifest(name: CheckpointName) -> bool:
             try:
                 with suppress(IncompatibleCheckpointError):
@@ -96,6 +139,15 @@ class Job:
     def attempts_only(self) -> History:
         """With one listing, and no checkpoints."""
         return History.parse({}, (self.store / names.ATTEMPTS).list())
+
+    def attempts_of(self, fit: int) -> list[Attempt]:
+        """With one listing of that training's labels."""
+        folder = names.labels_folder(fit)
+        labels = (Label.parse(f"{folder}/{name}") for name in (self.store / names.ATTEMPTS / folder).list())
+        return [label.attempt for label in labels if label]
+
+    def launched_at(self, launch: str) -> float | None:
+        return self._read_record(launch, AttemptEnd).get("time")
 
     def recorded_attempts(self) -> list[Attempt]:
         return self.attempts_only().recorded_attempts
@@ -127,7 +179,7 @@ class Job:
         self._put_time(f"{attempt}-beat.json")
 
     def last_beat(self, attempt: Attempt) -> float | None:
-        return cast(dict[str, float], self._read_record(f"{attempt}-beat.json", ["time"], float)).get("time")
+        return self._read_record(f"{attempt}-beat.json", AttemptEnd).get("time")
 
     def record_end(self, attempt: Attempt, record: AttemptEnd) -> None:
         self.store.put(f"{names.ATTEMPTS}/{attempt}-end.json", json.dumps(record).encode())
@@ -142,26 +194,41 @@ class Job:
         return dict(zip(attempts, both, strict=True))
 
     def start(self, attempt: Attempt) -> AttemptStart:
-        return cast(AttemptStart, self._read_record(f"{attempt}.json", _START_NUMBERS, int | float))
+        return self._read_record(f"{attempt}.json", AttemptStart, "step", "time", "ranks", "restoring_seconds")
 
     def end(self, attempt: Attempt) -> AttemptEnd:
-        return cast(AttemptEnd, self._read_record(f"{attempt}-end.json", _END_NUMBERS, int | float))
+        return self._read_record(f"{attempt}-end.json", AttemptEnd, "step", "seconds", "saving_seconds")
 
     def checks(self, attempts: Sequence[Attempt]) -> dict[Attempt, AttemptCheck]:
         def read(attempt: Attempt) -> AttemptCheck:
-            return cast(AttemptCheck, self._read_record(f"{attempt}-check.json", ("outcome", "message"), str))
+            return self._read_record(f"{attempt}-check.json", AttemptCheck, "outcome", "message")
 
         return dict(zip(attempts, in_parallel(read, attempts, PARALLEL_REQUESTS), strict=True))
 
     def _put_time(self, file: str) -> None:
         (self.store / names.ATTEMPTS).put(file, json.dumps({"time": time.time()}).encode())
 
-    def _read_record(self, file: str, keys: Collection[str], kind: type | UnionType) -> object:
-        with suppress(MissingObjectError, ValueError):  # A kill may have torn it, and it has no checksum.
-            record = json.loads((self.store / names.ATTEMPTS).get(file))
-            if isinstance(record, dict) and all(isinstance(record.get(key), kind) for key in keys):
+    def _read_record(self, file: str, kind: type[R], *required: str) -> R:
+        # A kill may have torn it, and it has no checksum.
+        with suppress(MissingObjectError, ValueError, RecursionError, msgspec.ValidationError):
+            record = msgspec.convert(json.loads((self.store / names.ATTEMPTS).get(file)), kind)
+            if all(key in record for key in required):  # type: ignore[operator]
                 return record
-        return {}
+        return kind()
+
+    def record_late_files(self, name: CheckpointName, synced: SyncedFolders) -> None:
+        FingerprintStore(self.store).put(name, 0, "files", encode_synced(synced))
+
+    def synced_files(self, name: CheckpointName | None, manifest: Manifest) -> SyncedFolders:
+        """Those that were sent after the commit take the place of the manifest's, if they all arrived."""
+        if name and manifest.summary.get("has_late_files"):
+            with suppress(IncompatibleCheckpointError):
+                return decode_synced(FingerprintStore(self.store).late_files(name))
+        return manifest.synced
+
+    def note_late_files(self, name: CheckpointName, synced: SyncedFolders) -> None:
+        if info := self._retention_info.get(name):
+            self._retention_info[name] = info._replace(chunks={*(info.chunks or ()), *chunks_in(synced)})
 
     def note_manifest(self, name: CheckpointName, manifest: Manifest) -> None:
         self._retention_info[name] = _RetentionInfo.of(manifest, is_whole=True)
@@ -175,6 +242,7 @@ class Job:
                 manifest = checkpoint.read_manifest(folder, sizes, check_sizes=False)
                 checkpoint.check_all_sizes(folder, sizes, manifest)
                 self.note_manifest(name, manifest)
+                self.note_late_files(name, self.synced_files(name, manifest))
             except CheckpointNotFoundError:
                 return _RetentionInfo(chunks=None)  # Pruned since the listing, so there is a newer one that we lack.
             except DamagedCheckpointError:
@@ -198,11 +266,23 @@ class Job:
     def collect_garbage(self, history: History, has_ended: Callable[[Attempt], bool]) -> None:
         """Deletes the chunks of synced files that no checkpoint in `history` names, and no later one will."""
         chunks = ChunkStore(self.store)
-        if stored := chunks.stored_by(has_ended):
-            kept = in_parallel(lambda name: self.retention_info(name, history), history.committed, PARALLEL_REQUESTS)
-            needed = [info.chunks for info in kept if info.chunks is not None]
-            if len(needed) == len(kept):
-                chunks.delete(stored.difference(*needed))
+        stored = chunks.stored_by(has_ended)
+        needed = self.chunks_of(history, history.committed) if stored else None
+        if needed is not None:
+            chunks.delete(stored - needed)
+
+    def chunks_of(self, history: History, checkpoints: Sequence[CheckpointName]) -> set[str] | None:
+        """`None` where that cannot be told of one."""
+        infos = in_parallel(
+            lambda name: self.retention_info(name, history), checkpoints, PARALLEL_REQUESTS, ramp_seconds=0.05
+        )
+        known = [info.chunks for info in infos if info.chunks is not None]
+        return set().union(*known) if len(known) == len(infos) else None
+
+    def begin_deletion(self, history: History) -> None:
+        """Should the deletion be interrupted, this tells the next `prune` to finish it."""
+        if not history.is_being_deleted:
+            self._put_time(str(Label(history.next_attempt(), None, deletes=True)))
 
     def delete(self) -> None:
         """Deletes all that we wrote for this job, and nothing else."""
@@ -215,9 +295,11 @@ class Job:
         for attempt in history.recorded_attempts:
             for suffix in ("-check", "-beat", "-end", ""):
                 self.store.delete(f"{names.ATTEMPTS}/{attempt}{suffix}.json")
-        for label in history.labels:
-            self.store.delete(f"{names.ATTEMPTS}/{label}")
         self.forget_launches(history.launches)
+        for label in history.labels:  # That of the deletion is the last.
+            self.store.delete(f"{names.ATTEMPTS}/{label}")
+        for fit in {label.fit for label in history.labels}:
+            (self.store / names.ATTEMPTS / names.labels_folder(fit)).delete_if_empty()
         checkpoints = self.store / names.CHECKPOINTS
         with suppress(OSError):  # On a disk, a kill during pruning may have left a folder with no files.
             for leftover in os.listdir(checkpoints.url):

@@ -5,8 +5,9 @@ import math
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass, field
-from typing import Any, NamedTuple, TypedDict
+from typing import Annotated, NamedTuple, TypedDict
 
+import msgspec
 import xxhash
 
 from lightning_preempt._collector import gc_paused
@@ -17,15 +18,21 @@ from lightning_preempt._store.backends import Bytes
 FORMAT_VERSION = 3
 MAX_MANIFEST_BYTES = 256 << 20
 MAX_DIMENSIONS = 31
+_BYTES_FOR_A_CONTAINER = 6  # No manifest of ours has more lists and objects, which cost memory beyond their size.
 
 # The same in every format version, so that a newer format can be told from a flipped bit in the version.
 _ENVELOPE = re.compile(rb'\{"checksum":"([0-9a-f]{32})","manifest":(.*)\}', re.DOTALL)
 
 
+Score = Annotated[str, msgspec.Meta(pattern=r"^-?(inf|[0-9]+(\.[0-9]+)?(e[+-][0-9]+)?)$")]  # JSON has no infinity.
+Natural = Annotated[int, msgspec.Meta(ge=0, lt=1 << 62)]
+Shape = Annotated[tuple[Natural, ...], msgspec.Meta(max_length=MAX_DIMENSIONS)]
+
+
 class File(NamedTuple):
     """A shard or a state file."""
 
-    size: int
+    size: Natural
     checksum: str
 
 
@@ -33,17 +40,17 @@ class Piece(NamedTuple):
     """A box cut from a tensor, stored row-major from byte `start` of `file`."""
 
     file: str
-    start: int
-    offset: tuple[int, ...]
-    shape: tuple[int, ...]
+    start: Natural
+    offset: Shape
+    shape: Shape
 
 
 class StoredTensor(NamedTuple):
     """A whole tensor, and where its pieces lie."""
 
     dtype: str
-    itemsize: int
-    shape: tuple[int, ...]
+    itemsize: Natural
+    shape: Shape
     pieces: list[Piece]
 
     @property
@@ -54,10 +61,12 @@ class StoredTensor(NamedTuple):
 class SyncedFile(NamedTuple):
     """One version of a local file, as names in `_files`."""
 
-    size: int
+    size: Natural
     chunks: list[str]
-    mode: int | None = None  # Its permission bits.
-    is_given: bool = False  # It was there before the training, which has not written it.
+    mode: Natural | None = None  # Its permission bits.
+    is_given: bool = False  # Then it never replaces a local file: training has not written it, or has a newer one.
+    score: Score | None = None  # Of a ModelCheckpoint's.
+    sizes: list[Natural] | None = None  # Of its chunks, unless all but the last are full.
 
 
 class AttemptTotals(TypedDict, total=False):
@@ -79,6 +88,7 @@ class Summary(TypedDict, total=False):
     attempt: AttemptTotals
     finite: bool  # Weights that training has gone on from count as finite, even if some are infinite.
     infinite: bool  # Some weight is, and none is NaN. A script may want that.
+    has_late_files: bool  # Newer synced files may have followed the commit.
     bad_buffers: int  # How many hold NaN or infinity. Some may be meant to.
     descends_from: str  # The last checkpoint that a scheduler of trials took from another trial.
     time: float
@@ -101,7 +111,7 @@ class Manifest:
 
     @property
     def chunks(self) -> set[str]:
-        return {chunk for files in self.synced.values() for file in files.values() for chunk in file.chunks}
+        return chunks_in(self.synced)
 
     @property
     def is_finite(self) -> bool:
@@ -116,10 +126,7 @@ class Manifest:
             "shared": self.shared,
             "private": self.private,
             "versions": self.versions,
-            "synced": {root: {path: file[:2] for path, file in files.items()} for root, files in self.synced.items()},
-            # Apart, so that a release which does not know of them still reads the rest.
-            "modes": {root: {path: file.mode for path, file in files.items()} for root, files in self.synced.items()},
-            "given": {root: [path for path in files if files[path].is_given] for root, files in self.synced.items()},
+            **encode_synced(self.synced),
         }
         return seal(json.dumps(content, separators=(",", ":")).encode())
 
@@ -131,8 +138,8 @@ class Manifest:
         if not envelope or checksum(envelope[2]) != envelope[1].decode():
             raise DamagedCheckpointError(f"{names.MANIFEST} does not match its checksum")
         try:
-            return _parse(json.loads(envelope[2]))
-        except (ValueError, TypeError, KeyError, AttributeError, RecursionError) as error:
+            return _parse(envelope[2])
+        except (ValueError, KeyError, RecursionError, MemoryError, msgspec.MsgspecError) as error:
             raise IncompatibleCheckpointError(f"{names.MANIFEST} is malformed ({ascii(error)[:200]})") from None
 
     def tensors(self) -> Iterator[StoredTensor]:
@@ -161,60 +168,84 @@ def seal(body: bytes) -> bytes:
     return b'{"checksum":"%s","manifest":%s}' % (checksum(body).encode(), body)
 
 
-def _parse(content: Any) -> Manifest:
-    if _natural(content["format"]) > FORMAT_VERSION:
+def chunks_in(synced: SyncedFolders) -> set[str]:
+    return {chunk for files in synced.values() for file in files.values() for chunk in file.chunks}
+
+
+def encode_synced(synced: SyncedFolders) -> dict[str, object]:
+    return {"synced": synced}
+
+
+def decode_synced(content: object) -> SyncedFolders:
+    try:
+        return _checked_synced(msgspec.convert(content, _Synced))
+    except (ValueError, msgspec.MsgspecError) as error:
+        raise IncompatibleCheckpointError(f"the list of synced files is malformed ({ascii(error)[:200]})") from None
+
+
+class _Version(msgspec.Struct):
+    """All that later formats are sure to have."""
+
+    format: Annotated[int, msgspec.Meta(ge=1, lt=1 << 62)]
+
+
+class _Synced(msgspec.Struct, kw_only=True):
+    """Format 2 has the permission bits apart."""
+
+    synced: SyncedFolders
+    modes: dict[str, dict[str, Natural | None]] = {}
+
+
+class _Body(_Synced):
+    """The types of a manifest. The parser stops at the first value that has another."""
+
+    summary: Summary
+    files: dict[str, File]
+    shared: TensorTable
+    private: list[TensorTable]
+    versions: dict[str, str] = {}
+
+
+def _parse(text: bytes) -> Manifest:
+    version = msgspec.json.decode(text, type=_Version).format
+    if version > FORMAT_VERSION:
         raise IncompatibleCheckpointError(
-            f"it has format version {content['format']}, and this lightning-preempt reads up to {FORMAT_VERSION}. "
+            f"it has format version {version}, and this lightning-preempt reads up to {FORMAT_VERSION}. "
             "Upgrade lightning-preempt"
         )
-    _require(content["format"] >= 1 and isinstance(content["summary"], dict), "unknown layout")
-    modes = content.get("modes", {})
-    given = content.get("given", {})
-    manifest = Manifest(
-        summary=content["summary"],
-        files={name: File(_natural(size), str(digest)) for name, (size, digest) in content["files"].items()},
-        shared=_parse_tensors(content["shared"]),
-        private=[_parse_tensors(table) for table in content["private"]],
-        synced={
-            root: _parse_synced(files, modes.get(root, {}), set(given.get(root, ())))
-            for root, files in content["synced"].items()
-        },
-        versions={name: str(version) for name, version in content.get("versions", {}).items()},
-    )
+    _require(text.count(b"[") + text.count(b"{") < 1000 + len(text) / _BYTES_FOR_A_CONTAINER, "it is mostly brackets")
+    # A file's name may not be Unicode, and msgspec's own parser refuses what then stands for its bytes.
+    body = msgspec.convert(json.loads(text), _Body) if b"\\udc" in text else msgspec.json.decode(text, type=_Body)
+    manifest = Manifest(body.summary, body.files, body.shared, body.private, _checked_synced(body), body.versions)
     _require(all(map(names.is_data_file, manifest.files)), "a file name is not one of ours")
     states = {names.state_file(rank) for rank in range(len(manifest.private))}
     _require(bool(states) and states <= manifest.files.keys(), "a rank's state is not listed")
+    for tensor in manifest.tensors():
+        _check_tensor(tensor)
     _check_pieces_fit_files(manifest)
     return manifest
 
 
-def _parse_synced(
-    files: dict[str, tuple[object, list[str]]], modes: dict[str, object], given: set[str]
-) -> dict[str, SyncedFile]:
-    bits = {path: _natural(mode) & 0o777 for path, mode in modes.items() if mode is not None}
-    synced = {
-        path: SyncedFile(_natural(size), list(chunks), bits.get(path), path in given)
-        for path, (size, chunks) in files.items()
-    }
-    for path, file in synced.items():
-        _require(not {"", ".", ".."} & set(path.split("/")) and "\0" not in path, "a path leaves its folder")
-        _require(all(map(names.chunk_owner, file.chunks)), "a chunk's name is not one of ours")
-    return synced
+def _checked_synced(body: _Synced) -> SyncedFolders:
+    for root, files in body.synced.items():
+        for path, file in files.items():
+            _require(not {"", ".", ".."} & set(path.split("/")) and "\0" not in path, "a path leaves its folder")
+            _require(all(map(names.chunk_owner, file.chunks)), "a chunk's name is not one of ours")
+            _require(
+                file.sizes is None or (len(file.sizes), sum(file.sizes)) == (len(file.chunks), file.size),
+                "chunks do not fill their file",
+            )
+            mode = body.modes.get(root, {}).get(path, file.mode)
+            files[path] = file._replace(mode=None if mode is None else mode & 0o777)
+    return body.synced
 
 
-def _parse_tensors(table: dict[str, list[Any]]) -> TensorTable:
-    return {name: _parse_tensor(*entry) for name, entry in table.items()}
-
-
-def _parse_tensor(dtype: object, itemsize: object, shape: object, pieces: list[list[object]]) -> StoredTensor:
-    boxes = [Piece(str(file), _natural(start), _shape(offset), _shape(size)) for file, start, offset, size in pieces]
-    tensor = StoredTensor(str(dtype), _natural(itemsize), _shape(shape), boxes)
+def _check_tensor(tensor: StoredTensor) -> None:
     _require(tensor.itemsize in (1, 2, 4, 8, 16), "an item size is impossible")
-    for box in boxes:
+    for box in tensor.pieces:
         extents = zip(box.offset, box.shape, tensor.shape, strict=True)
         _require(all(at + size <= whole for at, size, whole in extents), "a piece lies outside its tensor")
     _require(tensor.is_filled, "pieces do not fill their tensor")
-    return tensor
 
 
 def _check_pieces_fit_files(manifest: Manifest) -> None:
@@ -226,18 +257,6 @@ def _check_pieces_fit_files(manifest: Manifest) -> None:
             claimed[piece.file] += size
             room = manifest.files[piece.file].size
             _require(piece.start + size <= room and claimed[piece.file] <= room, "a piece lies outside its file")
-
-
-def _shape(value: object) -> tuple[int, ...]:
-    if not isinstance(value, list) or len(value) > MAX_DIMENSIONS:
-        raise ValueError("a shape is impossible")
-    return tuple(map(_natural, value))
-
-
-def _natural(value: object) -> int:
-    if type(value) is not int or not 0 <= value < 1 << 62:
-        raise ValueError("a number is out of range")
-    return value
 
 
 def _require(condition: bool, problem: str) -> None:

@@ -20,7 +20,7 @@ _N = "(0|[1-9][0-9]{0,17})"
 _ATTEMPT = re.compile(f"line{_N}-attempt{_N}-([0-9a-f]{{8}})")
 _CHECKPOINT = re.compile(f"{_ATTEMPT.pattern}-fit{_N}-seq{_N}-step{_N}")
 _LAUNCH = re.compile(f"launch-[0-9a-f]{{8}}(?:-fit{_N})?\\.json")
-_LABEL = re.compile(f"{_ATTEMPT.pattern}(?=-)(?:-fit{_N})?(?:-rewind{_N})?\\.json")
+_LABEL = re.compile(f"(?:fit{_N}|all)/{_ATTEMPT.pattern}(?:-rewind{_N}|-(deleted))?\\.json")
 _DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|private|part)[0-9]+\.safetensors)")
 
 
@@ -71,24 +71,31 @@ class CheckpointName:
 
 
 class Label(NamedTuple):
-    """A file whose name says which training an attempt is of, so that a listing tells. A rewind counts as one."""
+    """A file whose name says which training an attempt is of, so that a listing tells.
+
+    A rewind or a deletion counts as an attempt.
+    """
 
     attempt: Attempt
-    fit: int | None
+    fit: int | None  # Or all of the job.
     rewinds_to: int | None = None
+    deletes: bool = False
 
     def __str__(self) -> str:
-        fit = "" if self.fit is None else f"-fit{self.fit}"
         rewind = "" if self.rewinds_to is None else f"-rewind{self.rewinds_to}"
-        return f"{self.attempt}{fit}{rewind}.json"
+        return f"{labels_folder(self.fit)}/{self.attempt}{rewind}{'-deleted' * self.deletes}.json"
 
     @classmethod
     def parse(cls, name: str) -> "Label | None":
         match = _LABEL.fullmatch(name)
         if not match:
             return None
-        fit, step = (None if group is None else int(group) for group in match.groups()[3:])
-        return cls(Attempt(int(match[1]), int(match[2]), match[3]), fit, step)
+        fit, step = (None if group is None else int(group) for group in (match[1], match[5]))
+        return cls(Attempt(int(match[2]), int(match[3]), match[4]), fit, step, bool(match[6]))
+
+
+def labels_folder(fit: int | None) -> str:
+    return "all" if fit is None else f"fit{fit}"
 
 
 def state_file(rank: int) -> str:

@@ -6,7 +6,7 @@
 import threading
 from collections.abc import Callable, Sequence
 from concurrent.futures import Future, wait
-from typing import TypeVar
+from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
@@ -27,6 +27,18 @@ def in_background(function: Callable[[], R]) -> Future[R]:
 
     threading.Thread(target=run, name="lightning-preempt", daemon=True).start()
     return future
+
+
+def after(before: "Future[Any] | None", function: Callable[[], R]) -> Future[R]:
+    """In the background, once `before` has ended. It keeps no chain of earlier work alive."""
+    waiting = [before] if before else []
+
+    def run() -> R:
+        wait(waiting)
+        waiting.clear()
+        return function()
+
+    return in_background(run)
 
 
 def with_timeout(function: Callable[[], R], seconds: float) -> R:

@@ -10,6 +10,7 @@ from lightning_preempt._store import urls
 from lightning_preempt._store.store import Store
 
 VARIABLE = re.compile(r"\$[A-Za-z_]\w*|\$[{(][^/]*|%[A-Za-z_]\w{2,}%|\{+ ?[\w.]* ?\}+")
+NO_VALUE = re.compile("None|null")  # YAML reads the first as text, and a template may have quoted the second.
 _KINDS = [
     (VARIABLE, "a variable", "Put its value there, as os.path.expandvars does"),
     (re.compile(r"[*?]|\[[^\]/, ]+\]|\{[^/{}:]*,[^/{}:]*\}"), "a glob pattern", "Name each folder"),
@@ -22,7 +23,12 @@ def refuse_unexpanded(
     location: str | os.PathLike[str], argument: str, storage_options: Mapping[str, object] | None = None
 ) -> None:
     """Unless a folder of just that name exists. Only for such a URL does this make a request."""
-    text = os.path.expanduser(re.sub("(?i)^(file|local)://(localhost)?", "", os.fspath(location)))
+    text = os.path.expanduser(re.sub("(?i)^(file|local)://(localhost)?", "", os.fspath(location).strip()))
+    if NO_VALUE.fullmatch(text) and not os.path.exists(text):
+        raise ConfigurationError(
+            f"{argument} is the text {text!r}, and would become a folder of that name. Give a folder or a URL. For no "
+            "value, a YAML file has null, without quotes."
+        )
     for pattern, kind, fix in _KINDS:
         for match in pattern.finditer(text):
             folder = text[: match.end()] + text[match.end() :].partition("/")[0]

@@ -3,7 +3,7 @@
 import os
 import re
 from typing import NoReturn
-from urllib.parse import urlsplit
+from urllib.parse import unquote, urlsplit
 
 import psutil
 
@@ -15,6 +15,7 @@ CLOUDS = {"az": "azure", "abfs": "azure", "abfss": "azure", "gs": "gcs", "gcs": 
 _ALIASES = {"azure": "az", "wasb": "abfss", "wasbs": "abfss", "s3n": "s3"}
 _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
 _COLLAPSED = re.compile(rf"(?:^|/)({'|'.join([*CLOUDS, *_ALIASES, 'https?', 'azureml'])}):[/\\]+(.*)", re.IGNORECASE)
+_WITHOUT_COLON = re.compile(rf"({'|'.join([*CLOUDS, *_ALIASES])});?//(.*)", re.IGNORECASE | re.DOTALL)
 _AZURE_HOST = re.compile(r"([^.@]+)\.(?:blob|dfs)\.core\.windows\.net")
 _S3_HOST = re.compile(r"(?:(.+)\.)?s3(?:[.-][a-z0-9-]+)?\.amazonaws\.com")
 
@@ -39,11 +40,12 @@ def normalize(location: object, argument: str = "url") -> str:
         _refuse(argument, "is a chained URL, and a cache in between could serve stale data", "Use the store's own URL")
     match = _URL.fullmatch(text.strip())
     if not match:
-        return _local(text, argument)
+        return _local(text if os.path.exists(text) else text.strip(), argument)
     scheme = match[1].lower()
     rest = match[2]
     if scheme in ("file", "local"):
-        return _local(rest.removeprefix("localhost"), argument)
+        path = rest.removeprefix("localhost")
+        return _local(path if os.path.exists(path) else unquote(path, errors="surrogateescape"), argument)
     _refuse_secrets(rest, argument)
     host, _, path = rest.partition("/")
     parts = [part for part in path.split("/") if part not in ("", ".")]
@@ -61,6 +63,9 @@ def _local(text: str, argument: str) -> str:
             "is a URL that lost a slash, as happens in pathlib.Path, and would become a local folder",
             f"Pass the string {collapsed[1].lower()}://{collapsed[2]}",
         )
+    if (mistyped := _WITHOUT_COLON.fullmatch(text)) and not os.path.exists(text):
+        _refuse_secrets(mistyped[2], argument)
+        _refuse(argument, "lacks the colon of a URL", f"Write {mistyped[1].lower()}://{mistyped[2]}")
     return os.path.abspath(os.path.expanduser(text))
 
 

@@ -51,7 +51,7 @@ def run_with_fault(dirpath, fault, target):
 
         Folder._write = noting_commits
         with before_each_operation(lambda number, tear: fault(number, target, tear)):
-            SCRIPT.main(dirpath, **OPTIONS)
+            SCRIPT.main(dirpath, **OPTIONS, max_outage=0.2 if fault is fail_for_good else "1h")
 
     return Launch(main).wait()
 
@@ -81,9 +81,7 @@ def sweep(folder, fault):
     return None
 
 
-@pytest.mark.parametrize(
-    "fault", [crash, pytest.param(fail_once, marks=marks.soak), pytest.param(fail_for_good, marks=marks.soak)]
-)
+@pytest.mark.parametrize("fault", [crash, pytest.param(fail_once, marks=marks.soak), fail_for_good])
 def test_job_resumes_from_its_newest_commit(tmp_path, fault):
     operations = sweep(tmp_path, fault)
     print(f"{fault.__name__}: {operations} operations")

@@ -23,7 +23,11 @@ pytestmark = pytest.mark.usefixtures("impatient")
 def assert_refused(place, *words):
     with pytest.raises(StoreError, match=words[0]):
         list_checkpoints(place.url, storage_options=place.options)
-    return Script().launch(place.url, storage_options=place.options).refused(*words, "No training was done")
+    return (
+        Script()
+        .launch(place.url, storage_options=place.options, max_outage=0.1)
+        .refused(*words, "No training was done")
+    )
 
 
 @pytest.mark.parametrize("kind", CLOUDS)

@@ -19,8 +19,8 @@ def start_attempt(dirpath, **options):
     checkpoint = manager.load_latest()
     step = checkpoint.state["global_step"] if checkpoint else 0
     assert not checkpoint or checkpoint.state["weights"].equal(weights(step))
-    manager.claim({"step": step, "restoring_seconds": 0.0, "from_summary": {}})
-    manager._tidying.result()
+    manager.claim({"step": step, "restoring_seconds": 0.0})
+    manager.await_pruning()
     return manager, step
 
 
@@ -32,4 +32,5 @@ def save(manager, *steps):
     for step in steps:
         manager.save({"global_step": step, "weights": weights(step)}, {"step": step}).start()
         manager.wait()
+        manager.await_pruning()
     return manager.status()

@@ -32,8 +32,9 @@ def shorten_waits(trainer, seconds):
 
 
 def settle(trainer):
-    """Waits for the save in flight, and for the fingerprints."""
+    """Waits for the save in flight, the pruning after it, and the fingerprints."""
     assert manager_of(trainer).wait(60)
+    assert manager_of(trainer).await_pruning(60)
     session_of(trainer).attempt.check.wait(60)
 
 

@@ -10,7 +10,7 @@ from lightning_preempt._store.backends import Folder
 def before_each_operation(hook):
     """Calls `hook(number, tear)`. `tear()` does half of the operation, as a kill in the middle of it would."""
     numbers = itertools.count()
-    originals = {name: getattr(Folder, name) for name in ("put", "get", "get_into", "list", "delete")}
+    originals = {name: getattr(Folder, name) for name in ("put", "get", "get_into", "list", "is_object", "delete")}
 
     def hooked(name, original):
         def operation(self, path, *arguments):
