@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tests.support.guard.sitecustomize  # noqa: F401  (before any cloud client)
 
-from benchmarks import charts, fits, preemption, saves, tools, transfers  # isort: skip
+from benchmarks import charts, fits, large_jobs, preemption, saves, tools, transfers  # isort: skip
 
 RESULTS = Path(__file__).with_name("results.json")
 BENCHMARKS = {
@@ -23,6 +23,7 @@ BENCHMARKS = {
     "many-saves": transfers.many_saves,
     "scaling": transfers.scaling,
     "kept-checkpoints": fits.kept_checkpoints,
+    "many-objects": large_jobs.many_objects,
     "ranks": fits.traffic_of_ranks,
     "fine-tuning": fits.fine_tuning,
     "large-dataset": fits.large_dataset,

@@ -53,9 +53,9 @@ def test_imports_point_down():
             assert depth.get(target, depth["__init__"]) > depth[place], f"{place} imports {module}"
 
 
-def test_platforms_need_only_the_standard_library():
+def test_platforms_need_only_the_standard_library_and_psutil():
     roots = {module.partition(".")[0] for place, module in imports() if place == "_platforms"}
-    assert roots <= {*sys.stdlib_module_names, "lightning_preempt"}
+    assert roots <= {*sys.stdlib_module_names, "lightning_preempt", "psutil"}
 
 
 @pytest.mark.parametrize("library", WITHOUT)
@@ -76,12 +76,18 @@ for module in {modules}:
 
 def test_there_is_one_forced_exit():
     exits = [path.name for path in PACKAGE.rglob("*.py") if "os._exit" in path.read_text() and "_cli" not in path.parts]
-    assert sorted(exits) == ["plan.py", "supervisor.py"]  # The first ends a rehearsal whose command has gone.
+    # The first gives a status to a process that is exiting anyway. The second ends a rehearsal whose command has gone.
+    assert sorted(exits) == ["checkpoint_io.py", "plan.py", "supervisor.py"]
 
 
 def test_looking_at_a_store_does_not_import_torch(tmp_path):
     code = "import sys, lightning_preempt as p, lightning_preempt._cli.main; p.list_checkpoints('.'); p.job_id()"
     subprocess.run([sys.executable, "-c", f"{code}; sys.exit('torch' in sys.modules)"], check=True, cwd=tmp_path)
+
+
+def test_import_needs_nothing_that_only_unix_has():
+    code = "import os, lightning; del os.register_at_fork, os.fork, os.pread; from lightning_preempt import *"
+    subprocess.run([sys.executable, "-c", code], check=True)
 
 
 def test_deepspeed_is_never_imported():

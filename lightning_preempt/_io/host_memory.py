@@ -31,4 +31,5 @@ def _keep_for_ever() -> None:
     _mappings.clear()
 
 
-os.register_at_fork(after_in_child=_keep_for_ever)
+if hasattr(os, "register_at_fork"):
+    os.register_at_fork(after_in_child=_keep_for_ever)

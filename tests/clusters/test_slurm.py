@@ -28,7 +28,10 @@ SelectType=select/cons_tres
 SlurmdParameters=config_overrides
 ReturnToService=2
 NodeName={host} NodeAddr=127.0.0.1 CPUs=4
-PartitionName=all Nodes=ALL Default=YES State=UP
+PreemptType=preempt/partition_prio
+PreemptMode=REQUEUE
+PartitionName=all Nodes=ALL Default=YES State=UP GraceTime=60
+PartitionName=urgent Nodes=ALL State=UP PriorityTier=2
 """
 
 
@@ -97,6 +100,17 @@ def test_scancel_saves_and_does_not_requeue(tmp_path):
     await_empty_queue()
     assert steps(tmp_path / "store", f"test-{job}")[0] == 6
     assert "JobState=CANCELLED" in slurm("scontrol", "show", "job", job)
+
+
+def test_job_that_exits_within_a_preemptions_grace_time_is_requeued(tmp_path):
+    job = submit(tmp_path, "--requeue", "--exclusive", fate="await signal")
+    wait_until(lambda: reported(output(tmp_path), "waiting"))
+    slurm("sbatch", "--partition=urgent", "--exclusive", "--output=/dev/null", "--wrap", "true")
+    wait_until(lambda: slurm("squeue", "-h", "-j", job, "-o", "%T") in ("PENDING", ""))
+    slurm("scontrol", "update", f"jobid={job}", "starttime=now+3")
+    await_empty_queue()
+    assert reported(output(tmp_path), "start") == [0, 6]
+    assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", job)
 
 
 def test_array_tasks_are_kept_apart(tmp_path):

@@ -139,6 +139,25 @@ def test_wandb_run_that_was_deleted_does_not_block_the_retry(tmp_path, monkeypat
     assert (run["start"], "starts a new run" in run.output, len(wandb_runs(tmp_path))) == (3, True, 2)
 
 
+def test_wandb_outage_at_a_resume_is_waited_for_and_starts_no_new_run(tmp_path, monkeypatch):
+    attempt(wandb_logger, kill_at(5)).killed()
+    errors, init = [wandb.errors.CommError("timed out")] * 2, wandb.init
+
+    def away_at_first(**options):
+        if errors:
+            raise errors.pop()
+        return init(**options)
+
+    monkeypatch.setattr(wandb, "init", away_at_first)
+    assert (attempt(wandb_logger).ok()["start"], len(wandb_runs(tmp_path))) == (3, 1)
+
+
+def test_wandb_hears_of_a_preemption_so_that_a_sweep_requeues_the_run(monkeypatch):
+    monkeypatch.setattr(wandb.Run, "mark_preempting", lambda run: note("preempting"))
+    assert "preempting" in attempt(wandb_logger, At(5, lambda _: signal.raise_signal(signal.SIGTERM))).ends_with(143)
+    assert "preempting" not in attempt(wandb_logger).ok()
+
+
 def test_wandb_id_that_the_user_gives_stands(tmp_path):
     attempt(wandb_logger, kill_at(5)).killed()
     attempt(lambda: wandb_logger(id="mine")).ok()

@@ -15,7 +15,7 @@ PACKAGE = ROOT / "lightning_preempt"
 LISTED = set(re.findall(r"\b_\w+", str(private_api.PRIVATE_NAMES)))
 TORCH_OR_OURS = {
     "_prctl_pr_set_pdeathsig",
-    "_find_last",
+    *("_find_last", "_holds", "_link"),
     "_before_loggers",
     "_config",
     "_create_experiment",

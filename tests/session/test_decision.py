@@ -24,6 +24,8 @@ FACTS = {
     "retry due": {"is_retry_due": True},
     "ctrl+c": {"level": PreemptionLevel.INTERRUPT},
     "end hook": {"can_end_again": True},
+    "sending files": {"is_sending_files": True},
+    "pruning": {"is_pruning": True},
     "fatal": {"is_fatal": True},
     "waited 5 s": {"waited_ms": 5000},
     "waited 7 s": {"waited_ms": 7000},
@@ -51,6 +53,12 @@ TABLE = """
     STEP        sigterm, saved last, outage                 WAIT
     STEP        sigterm, saved last                         STOP
     STEP        sigterm, saved last, failed, fatal          STOP
+    STEP        unsaved, sigterm, pruning                   SAVE_LAST
+    STEP        unsaved, sigterm, sending files             SAVE_LAST
+    STEP        sigterm, saved last, pruning                STOP
+    STEP        sigterm, saved last, sending files          WAIT
+    STEP        unsaved, step due, pruning                  SAVE
+    END         saved last, pruning                         WAIT
     STEP        unsaved, fatal                              FAIL
     STEP        unsaved, fatal, sigterm                     FAIL
     STEP        unsaved, fatal, uploading                   WAIT
@@ -101,7 +109,7 @@ def test_decision(row):
 
 
 def test_no_state_leaves_unsaved_work_or_starts_a_second_save():
-    flags = [name for name in Agreement._fields if name.startswith(("is_", "has_"))]
+    flags = [name for name in Agreement._fields if name.startswith(("is_", "has_")) and name != "is_time_due"]
     for occasion, level, *values in itertools.product(Occasion, PreemptionLevel, *[(False, True)] * len(flags)):
         agreed = Agreement(occasion, level=level, validation_ms=60_000, **dict(zip(flags, values, strict=True)))
         action = decide(agreed)
@@ -109,6 +117,7 @@ def test_no_state_leaves_unsaved_work_or_starts_a_second_save():
             assert action not in (Action.SAVE, Action.SAVE_LAST, Action.STOP, Action.FINISH), agreed
         else:
             assert action is not Action.CANCEL, agreed
-            assert action is not Action.WAIT or (agreed.is_outage and not agreed.must_stop), agreed
+            awaited = agreed.is_sending_files if agreed.must_stop else agreed.is_outage or agreed.is_pruning
+            assert action is not Action.WAIT or awaited, agreed
         if agreed.is_unsaved and not agreed.has_made_last_save:
             assert action not in (Action.STOP, Action.FINISH), agreed

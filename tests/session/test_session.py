@@ -1,6 +1,5 @@
 """A session with no Trainer: a loop of a few lines drives it."""
 
-import copy
 import signal
 import subprocess
 import sys
@@ -95,7 +94,7 @@ def test_newer_attempt_stops_this_one(settings):
     def take_over(session):
         session.manager.wait()
         job = session.manager.job
-        job.claim(job.history().next_attempt(), session.manager.fit, copy.copy(session.manager._claim))
+        job.claim(job.history().next_attempt(), session.manager.fit, job.start(session.manager.attempt))
 
     with pytest.raises(SupersededError):
         train(settings(), 99, at(3, take_over))

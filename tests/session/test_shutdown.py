@@ -192,7 +192,7 @@ def requeues(tmp_path, monkeypatch):
     """A stand-in for scontrol. `make test-clusters` uses the real one."""
     program, calls = tmp_path / "bin/scontrol", tmp_path / "calls"
     program.parent.mkdir()
-    program.write_text(f'#!/bin/sh\necho "$@" >> {calls}\n')
+    program.write_text(f'#!/bin/sh\nif [ $1 = show ]; then echo "$SHOWN"; else echo "$@" >> {calls}; fi\n')
     program.chmod(0o755)
     calls.touch()
     monkeypatch.setenv("PATH", f"{program.parent}:{os.environ['PATH']}")
@@ -226,6 +226,50 @@ def test_slurms_warning_saves_and_requeues_once(tmp_path, requeues, number):
 def test_scancel_does_not_requeue(tmp_path, requeues, numbers):
     assert_stops_and_continues(under_slurm(), tmp_path, 5, send(*numbers))
     assert requeues() == []
+
+
+@pytest.mark.parametrize(
+    ("shown", "is_requeued"),
+    [
+        ("PreemptTime=2026-01-01T10:00:00 Requeue=1 PreemptMode=REQUEUE", True),
+        ("PreemptTime=2026-01-01T10:00:00 Requeue=0 PreemptMode=REQUEUE", False),
+        ("PreemptTime=2026-01-01T10:00:00 Requeue=1 PreemptMode=CANCEL", False),
+        ("PreemptTime=None Requeue=1 PreemptMode=REQUEUE", False),
+    ],
+)
+def test_sigterm_within_a_preemptions_grace_time_requeues(requeues, monkeypatch, shown, is_requeued):
+    monkeypatch.setenv("SHOWN", f"JobState=RUNNING Partition=spot {shown}")
+    assert schedulers.is_preempted_by_slurm() is is_requeued
+
+
+def test_slurms_warning_is_heard_where_lightning_sees_no_slurm(tmp_path, requeues, monkeypatch):
+    monkeypatch.delenv("SLURM_NTASKS")
+    assert_stops_and_continues(Script(), tmp_path, 5, send(signal.SIGUSR1))
+    assert requeues() == ["requeue 7_2"]
+
+
+def test_lsfs_warning_of_the_run_limit_saves(tmp_path, monkeypatch):
+    monkeypatch.setenv("LSB_JOBID", "5")
+    assert_stops_and_continues(Script(), tmp_path, 5, send(signal.SIGUSR2))
+
+
+@pytest.mark.parametrize(
+    ("variables", "grace", "effective", "words"),
+    [
+        ("TORCHELASTIC_RUN_ID=a", 120, 30, "TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120"),
+        ("TORCHELASTIC_RUN_ID=a TORCH_ELASTIC_SHUTDOWN_TIMEOUT=120", 120, 120, None),
+        ("TORCHELASTIC_RUN_ID=a", None, None, None),
+        ("OMPI_COMM_WORLD_SIZE=2", None, None, "OMPI_MCA_odls_base_sigkill_timeout=30"),
+        ("OMPI_COMM_WORLD_SIZE=2 OMPI_MCA_odls_base_sigkill_timeout=60", 90, 60, "Open MPI kills its ranks 60 s"),
+        ("SM_USER_ENTRY_POINT=train.py", None, None, "passes no signal on"),
+    ],
+)
+def test_launcher_that_cuts_the_last_save_short_is_planned_with(monkeypatch, variables, grace, effective, words):
+    for setting in variables.split():
+        monkeypatch.setenv(*setting.split("="))
+    assert schedulers.effective_grace(grace) == effective
+    obstacle = schedulers.obstacle_to_last_save(grace)
+    assert words in obstacle if words else obstacle is None
 
 
 def test_signal_that_has_an_owner_is_left_to_it(tmp_path, requeues):

@@ -130,10 +130,10 @@ def test_tensor_with_more_dimensions_than_a_manifest_takes(tmp_path):
     assert io.load_checkpoint(tmp_path)["qubits"].equal(qubits)
 
 
-def test_modes_are_stored_where_an_earlier_release_does_not_look():
+def test_modes_of_format_2_are_read_without_special_bits():
     manifest = Manifest.decode(sealed({**GOOD, "synced": {"a": {"x": [0, []]}}, "modes": {"a": {"x": 0o4755}}}))
     assert manifest.synced["a"]["x"].mode == 0o755
-    assert json.loads(manifest.encode())["manifest"]["synced"] == {"a": {"x": [0, []]}}
+    assert Manifest.decode(manifest.encode()).synced == manifest.synced
 
 
 ANY_JSON = st.recursive(
@@ -158,3 +158,22 @@ def test_parser_gives_a_manifest_or_one_of_our_errors(data):
     with suppress(DamagedCheckpointError, IncompatibleCheckpointError):
         manifest = Manifest.decode(sealed(mutated(GOOD, data)))
         assert all(piece.file in manifest.files for tensor in manifest.tensors() for piece in tensor.pieces)
+
+
+@pytest.mark.parametrize("filling", [b"[],", b"{},", b"0,", b'"",'])
+@pytest.mark.parametrize("key", [b"private", b"summary", b"unknown"])
+def test_large_manifest_of_nonsense_is_refused_without_building_it(key, filling):
+    data = seal(b'{"format":3,"%s":[%s0]}' % (key, filling * (1 << 20)))
+    tracemalloc.start()
+    try:
+        with pytest.raises(IncompatibleCheckpointError, match="malformed"):
+            Manifest.decode(data)
+        assert tracemalloc.get_traced_memory()[1] < 3 * len(data)
+    finally:
+        tracemalloc.stop()
+
+
+@pytest.mark.parametrize("summary", [{"step": "7"}, {"time": []}, {"attempt": 3}, {"finite": "no"}, []])
+def test_summary_of_other_types_is_refused(summary):
+    with pytest.raises(IncompatibleCheckpointError, match="malformed"):
+        Manifest.decode(sealed({**GOOD, "summary": summary}))

@@ -3,8 +3,9 @@ from pathlib import Path
 
 import pytest
 
-from lightning_preempt import ConfigurationError
+from lightning_preempt import ConfigurationError, PreemptCheckpoint
 from lightning_preempt._store.urls import normalize
+from tests.support.training import Script
 
 
 @pytest.mark.parametrize(
@@ -59,3 +60,21 @@ def test_secret_in_a_url_is_refused_and_not_repeated(typed):
     with pytest.raises(ConfigurationError, match="storage_options") as caught:
         normalize(typed)
     assert "hunter22" not in str(caught.value)
+
+
+def test_what_people_really_type(tmp_path):
+    assert normalize(" s3://bucket/runs\n") == "s3://bucket/runs"
+    assert normalize(f" {tmp_path}/runs") == f"{tmp_path}/runs"
+    assert normalize((tmp_path / "my runs é").as_uri()) == f"{tmp_path}/my runs é"
+    with pytest.raises(ConfigurationError, match="Write s3://bucket/runs"):
+        normalize("s3//bucket/runs")
+
+
+@pytest.mark.parametrize("text", ["None", "null"])
+def test_text_for_no_value_names_no_folder(tmp_path, monkeypatch, text):
+    monkeypatch.chdir(tmp_path)
+    for arguments in [{"dirpath": text}, {"dirpath": "runs", "sync_dirs": text}]:
+        with pytest.raises(ConfigurationError, match=text):
+            PreemptCheckpoint(**arguments)
+    for argument in ("job_id", "name"):
+        Script().launch(tmp_path, **{argument: text}).refused(f"is the text '{text}'", "write null")

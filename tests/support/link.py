@@ -15,6 +15,7 @@ class Link:
 
     def __init__(self, port, *, fault=None, odds=1.0, bytes_per_second=None, seed=0):
         self.fault, self.odds, self.faults_dealt = fault, odds, 0
+        self.headers = ""  # Of a refusal.
         self._target, self._rate, self._random = port, bytes_per_second, random.Random(seed)
         self._listener = socket.create_server(("127.0.0.1", 0), backlog=128)
         self.port = self._listener.getsockname()[1]
@@ -60,7 +61,9 @@ class Link:
             while client.recv(1 << 18):
                 pass
         else:
-            client.sendall(f"HTTP/1.1 {fault} No\r\nContent-Length: 0\r\nConnection: close\r\n\r\n".encode())
+            client.sendall(
+                f"HTTP/1.1 {fault} No\r\n{self.headers}Content-Length: 0\r\nConnection: close\r\n\r\n".encode()
+            )
 
 
 def _hang_up(end):
