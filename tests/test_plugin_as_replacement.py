@@ -41,7 +41,7 @@ def fit(folder, settings, *, plugin, epochs=3, ckpt_path=None):
 
 
 def left_in(folder):
-    found = [path for path in Path(folder).rglob("*.ckpt*")]
+    found = Path(folder).rglob("*.ckpt*")
     return {
         str(path.relative_to(folder)): [
             ShardedCheckpointIO().load_checkpoint(path)["global_step"],

@@ -1,6 +1,7 @@
 """The real clients: MLflow on a local store, and W&B offline."""
 
 import os
+import signal
 
 import mlflow
 import mlflow.store.tracking.sqlalchemy_store
