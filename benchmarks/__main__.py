@@ -24,6 +24,7 @@ BENCHMARKS = {
     "scaling": transfers.scaling,
     "kept-checkpoints": fits.kept_checkpoints,
     "many-objects": large_jobs.many_objects,
+    "fleet": large_jobs.fleet,
     "ranks": fits.traffic_of_ranks,
     "fine-tuning": fits.fine_tuning,
     "large-dataset": fits.large_dataset,

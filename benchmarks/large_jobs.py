@@ -1,8 +1,11 @@
-"""What it costs that a job holds very many objects."""
+"""What it costs that a job holds very many objects, or a folder very many jobs."""
 
+import json
 import os
 import shutil
 import statistics
+import subprocess
+import sys
 import tempfile
 import time
 from dataclasses import replace
@@ -67,3 +70,32 @@ def resume_and_save(url):
     for index, name in enumerate(["seconds for a step and its save", "requests for a save"]):
         figures[name] = statistics.median(after[index] - before[index] for before, after in pairwise(marks))
     return figures
+
+
+def fleet():
+    """`status` of a folder of jobs, as a command, on a disk and on MinIO."""
+
+    def measure(count, url, folder, **environment):
+        while (present := len(os.listdir(folder))) < count:
+            shutil.copytree(folder / "job", folder / f"job{present}", copy_function=os.link)
+        command = [sys.executable, "-m", "lightning_preempt._cli", "status", url, "--json"]
+        began = time.perf_counter()
+        done = subprocess.run(command, check=True, capture_output=True, env={**os.environ, **environment})
+        assert len(json.loads(done.stdout)["jobs"]) == count
+        return time.perf_counter() - began
+
+    with tempfile.TemporaryDirectory() as name:
+        root = Path(name)
+        server = servers.start("s3", root)
+        try:
+            place = server.place("bench")
+            fsspec.config.conf["s3"] = place.options
+            places = {"disk": (f"{root}/disk", root / "disk"), "MinIO": (place.url, root / "data/ckpt/bench")}
+            for url, _ in places.values():
+                in_own_process(lambda url=url: fit(Stack(1, 4), callback(url), max_steps=3))
+            return {
+                kind: {count: measure(count, *where, FSSPEC_S3=json.dumps(place.options)) for count in (300, 3000)}
+                for kind, where in places.items()
+            }
+        finally:
+            server.stop()

@@ -12,9 +12,9 @@ from lightning_preempt._errors import (
     StoreError,
     SupersededError,
 )
-from lightning_preempt._functions import job_id, list_checkpoints, load_checkpoint
 
 if TYPE_CHECKING:
+    from lightning_preempt._functions import job_id, list_checkpoints, load_checkpoint
     from lightning_preempt.callback import PreemptCheckpoint
     from lightning_preempt.checkpoint_io import ShardedCheckpointIO
 
@@ -33,8 +33,12 @@ __all__ = [
     "load_checkpoint",
 ]
 
-# Imported on first use, so that looking at a store does not wait for torch.
-_LAZY = {"PreemptCheckpoint": "callback", "ShardedCheckpointIO": "checkpoint_io"}
+# Imported on first use, so that looking at a store does not wait for torch, and no Trainer waits for us.
+_LAZY = {
+    "PreemptCheckpoint": "callback",
+    "ShardedCheckpointIO": "checkpoint_io",
+    **dict.fromkeys(("job_id", "list_checkpoints", "load_checkpoint"), "_functions"),
+}
 
 
 def __getattr__(name: str) -> object:

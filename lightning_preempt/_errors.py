@@ -9,6 +9,10 @@ class ConfigurationError(PreemptError, ValueError):
     """An argument, a URL or the Trainer's set-up cannot work. Retrying the job will not help."""
 
 
+class UnsupportedError(ConfigurationError):
+    """The training would run, and cannot be protected as it is set up."""
+
+
 class StoreError(PreemptError):
     """The store could not be read or written. This says nothing about the checkpoints in it."""
 

@@ -1,7 +1,10 @@
 """Tells which of a script's texts are secrets. Those are neither shown nor stored."""
 
+import itertools
 import os
 import re
+import sys
+from collections.abc import Iterable, Iterator, Mapping
 
 PLACEHOLDER = "<a secret, not loaded>"
 
@@ -21,6 +24,17 @@ _VALUE = re.compile(
     re.IGNORECASE,
 )
 _SHORTEST_IN_ENVIRONMENT = 8
+_SHORTEST_REDACTED = 6
+_NAME_OF_OPTION = re.compile("key|secret|token|passw|credential|connection_string|sig", re.IGNORECASE)
+_OF_CLOUDS = ("AZURE_", "AWS_", "FSSPEC_")
+_IN_TEXT = re.compile(
+    r"((?:sig|signature|accountkey|credential|token|password)(?:=|%3D)|Bearer |Basic (?=\S{16}))[^&;\s'\"]+"
+    r"|(://[^/@\s:]*:)[^/@\s]+(?=@)"
+    r"|\b(?:(?:hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-)[\w-]{16,}|A[KS]IA[A-Z0-9]{16})"
+    r"|(?s:-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$))",
+    re.IGNORECASE,
+)
+_ASSIGNMENT = re.compile(r"""([\w.-]{1,80})(['"]?\s?[:=]\s?['"]?)([^\s'",;)}]{4,})""")
 
 
 def is_secret(name: str, text: str) -> bool:
@@ -33,8 +47,31 @@ def is_secret(name: str, text: str) -> bool:
     return any(value == text and _is_named_so(variable, text) for variable, value in variables)
 
 
+def redacted(text: str, storage_options: Mapping[str, object], known: Iterable[str] = ()) -> str:
+    """Without the secrets of the options, the environment and the command, and whatever has the form of one."""
+    clouds = {name: value for name, value in os.environ.items() if name.startswith(_OF_CLOUDS)}
+    words = [part for word in sys.argv[1:] for part in word.split("=", 1)]
+    named = [*os.environ.items(), *itertools.pairwise(words)]
+    secrets = {*known, *_of_options(storage_options), *_of_options(clouds)}
+    secrets.update(value for name, value in named if len(value) >= _SHORTEST_REDACTED and _is_named_so(name, value))
+    for secret in sorted(secrets - {""}, key=len, reverse=True):
+        text = text.replace(secret, "***")
+    text = _IN_TEXT.sub(lambda found: f"{found[1] or found[2] or ''}***", text)
+    return _ASSIGNMENT.sub(
+        lambda found: f"{found[1]}{found[2]}***" if _is_named_so(*found.group(1, 3)) else found[0], text
+    )
+
+
+def _of_options(options: Mapping[str, object]) -> Iterator[str]:
+    for name, value in options.items():
+        if isinstance(value, Mapping):
+            yield from _of_options(value)
+        elif isinstance(value, str) and len(value) >= _SHORTEST_REDACTED and _NAME_OF_OPTION.search(str(name)):
+            yield value
+
+
 def _is_named_so(name: str, text: str) -> bool:
     name = re.sub(r"\[\d+\]$", "", name)
-    if _TOKEN_OF_VOCABULARY.search(name) or (text[0], text[-1]) in (("<", ">"), ("[", "]")):
+    if name == "PWD" or _TOKEN_OF_VOCABULARY.search(name) or (text[0], text[-1]) in (("<", ">"), ("[", "]")):
         return False
     return bool(_NAME.search(name) or (name.lower().endswith("key") and _RANDOM_TEXT.fullmatch(text)))

@@ -37,6 +37,7 @@ class Settings:
     grace_seconds: float | None
     notices: str
     max_outage_seconds: float | None
+    hang_seconds: float | None
     sync_artifacts: bool
     sync_dirs: Mapping[str, str]  # As typed, and in full.
     weights_only: bool

@@ -10,16 +10,15 @@ from lightning_preempt import _settings as check
 from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._checks.plan import current_plan
 from lightning_preempt._durations import parse_duration
-from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._errors import ConfigurationError, UnsupportedError
 from lightning_preempt._lightning import rehearsal
-from lightning_preempt._lightning.evaluation import accept_for_evaluation
+from lightning_preempt._lightning.evaluation import Evaluation
 from lightning_preempt._lightning.fit_loop import FitLoop
 from lightning_preempt._lightning.isolation import isolate
 from lightning_preempt._lightning.launchers import is_child_of_script
 from lightning_preempt._lightning.tracker_runs import join_runs
 from lightning_preempt._lightning.trackers import patch_before_loggers
 from lightning_preempt._lightning.workarounds import is_trial_run
-from lightning_preempt._patches import Patches
 from lightning_preempt._platforms.trials import optuna_parameters
 from lightning_preempt._visits import this_origin
 from lightning_preempt.checkpoint_io import for_callback
@@ -57,7 +56,9 @@ class PreemptCheckpoint(Callback):
             that, with whatever is committed. Without it, only a silent store is given up, 20 s after the signal.
         notices: Whose eviction notices to poll: `auto`, `off`, `azure`, `gcp` or `aws`. By default
             `LIGHTNING_PREEMPT_NOTICES`, else `auto`, which polls only on local evidence of a cloud.
-        max_outage: Fail once saves have been failing for this long. `None` never does.
+        max_outage: How long to wait for a store that is busy or away. `None` waits for ever.
+        hang_timeout: End a job in which no rank has got any further for this long, with every rank's stack. It must
+            be longer than the longest batch or hook, compiling included.
         sync_artifacts: Keep the local files of `ModelCheckpoint`, `CSVLogger` and `TensorBoardLogger` in the store,
             and bring them back on a resume.
         sync_dirs: Local folders to treat likewise, of up to 10 GiB and 10,000 files each.
@@ -67,6 +68,8 @@ class PreemptCheckpoint(Callback):
         include_state: Likewise, of attributes that come back although the rules would leave them to the script.
         storage_options: Passed to fsspec, on top of its own configuration.
     """
+
+    _is_scripts = True  # Rather than one that the environment has asked for.
 
     def __init__(
         self,
@@ -85,6 +88,7 @@ class PreemptCheckpoint(Callback):
         grace_period: str | float | timedelta | None = None,
         notices: Literal["auto", "off", "azure", "gcp", "aws", False] | None = None,
         max_outage: str | float | timedelta | None = "1h",
+        hang_timeout: str | float | timedelta | None = None,
         sync_artifacts: bool = True,
         sync_dirs: str | os.PathLike[str] | Sequence[str | os.PathLike[str]] = (),
         weights_only: bool = True,
@@ -108,6 +112,7 @@ class PreemptCheckpoint(Callback):
             grace_seconds=_optional(parse_duration, grace_period, "grace_period"),
             notices=check.resolve_notices(notices),
             max_outage_seconds=_optional(parse_duration, max_outage, "max_outage"),
+            hang_seconds=_optional(parse_duration, hang_timeout, "hang_timeout"),
             sync_artifacts=check.flag(sync_artifacts, "sync_artifacts"),
             sync_dirs=check.folders(sync_dirs),
             weights_only=check.flag(weights_only, "weights_only"),
@@ -118,7 +123,7 @@ class PreemptCheckpoint(Callback):
         if plan := current_plan():
             self._settings = rehearsal.scratch_settings(self._settings, plan)
         self._fit: FitLoop | None = None
-        self._evaluation = Patches()
+        self._evaluation: Evaluation | None = None
         self._early_hook = patch_before_loggers()
 
     @property
@@ -145,15 +150,15 @@ class PreemptCheckpoint(Callback):
         trainer = cast(Trainer, trainer)
         io = for_callback(weights_only=self._settings.weights_only)
         if stage != "fit":
-            accept_for_evaluation(trainer, self._settings_for(trainer), io, self._evaluation)
+            self._evaluation = Evaluation(trainer, getattr(stage, "value", stage), self._settings_for(trainer), io)
             return
         if is_trial_run(trainer):
             return
-        if sum(isinstance(callback, PreemptCheckpoint) for callback in trainer.callbacks) > 1:
+        if sum(isinstance(each, PreemptCheckpoint) and each._is_scripts for each in trainer.callbacks) > 1:
             raise ConfigurationError("The Trainer has two PreemptCheckpoint callbacks. Remove one.")
         plan = current_plan()
         if not plan or plan.is_protected:
-            self._fit = FitLoop(trainer, self, self._settings_for(trainer), io)
+            self._fit = FitLoop(trainer, self, self._settings_for(trainer), io, self._give_up)
             self._fit.open()
         if plan:
             rehearsal.attend(trainer, self._fit.session.settings if self._fit else self._settings, plan, self._fit)
@@ -172,6 +177,10 @@ class PreemptCheckpoint(Callback):
         """A preemption does not wait for a long validation to end."""
         if self._fit:
             self._fit.session.stop_if_preempted()
+        elif self._evaluation:
+            self._evaluation.stop_if_preempted()
+
+    on_test_batch_start = on_predict_batch_start = on_validation_batch_start
 
     def teardown(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
         """Leaves the Trainer, the loaders and the signal handlers as they were."""
@@ -183,17 +192,23 @@ class PreemptCheckpoint(Callback):
 
     def __getstate__(self) -> dict[str, object]:
         settings = replace(self._settings, trial=optuna_parameters())  # A spawned rank cannot see its caller's.
-        return {**vars(self), "_settings": settings, "_fit": None, "_evaluation": Patches()}
+        return {**vars(self), "_settings": settings, "_fit": None, "_evaluation": None}
 
     def _settings_for(self, trainer: Trainer) -> check.Settings:
         if is_child_of_script(trainer):
             return replace(self._settings, trial=optuna_parameters() or self._settings.trial)
         return replace(self._settings, trial=optuna_parameters(), origin=this_origin())
 
+    def _give_up(self, error: UnsupportedError) -> None:
+        raise error
+
     def _close(self, exception: BaseException | None) -> None:
         fit = self._fit
+        evaluation = self._evaluation
         self._fit = None
-        self._evaluation.close()
+        self._evaluation = None
+        if evaluation:
+            evaluation.close(exception)
         if fit:
             self._settings = replace(self._settings, job_id=fit.session.settings.job_id)
             fit.close(exception)

@@ -27,7 +27,7 @@ os.environ["PYTHONPATH"] = os.pathsep.join(
     ]
 )
 for variable in list(os.environ):
-    keys = {job_ids.VARIABLE, *(platform.key for platform in job_ids._PLATFORMS)}
+    keys = {job_ids.VARIABLE, "LIGHTNING_PREEMPT_DIRPATH", *(platform.key for platform in job_ids._PLATFORMS)}
     if variable in keys or variable.startswith(("AZURE_", "SLURM_", "KUBERNETES_", "MODAL_")):
         del os.environ[variable]
 

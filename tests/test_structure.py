@@ -12,7 +12,8 @@ PACKAGE = Path(lightning_preempt.__file__).parent
 # Imports point down this list only.
 LAYERS = [
     {"_cli"},
-    {"__init__"},
+    {"__init__", "_entry_point"},
+    {"_unattended"},
     {"callback", "_functions"},
     {"checkpoint_io"},
     {"_lightning"},
@@ -21,12 +22,13 @@ LAYERS = [
     {"_manager"},
     {"_io"},
     {"_ranks", "_values"},
-    {"_settings"},
+    {"_settings", "_variables"},
     {"_visits"},
     {"_checks"},
     {"_platforms", "_store"},
+    {"_waits"},
     {"_durations"},
-    {"_bases", "_collector", "_errors", "_log", "_patches", "_processes", "_secrets"},
+    {"_activity", "_bases", "_collector", "_errors", "_log", "_patches", "_processes", "_secrets"},
 ]
 # What importing all modules of a layer must not bring in, in the order in which one process can try them.
 WITHOUT = {

@@ -1,7 +1,7 @@
 """Finds the run's local files, and brings them back after a resume."""
 
 import os
-from collections.abc import Set
+from collections.abc import Callable, Set
 from contextlib import suppress
 
 from lightning_preempt._artifacts.folders import UserFolder
@@ -17,6 +17,7 @@ from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.urls import is_in_bucket
+from lightning_preempt._waits import Wait
 
 
 class ArtifactRestorer:
@@ -85,12 +86,14 @@ class ArtifactRestorer:
         """Returns those that the disk now holds as they are stored, by path."""
         stored = {os.path.join(source.folder, name): file for name, file in held.items()}
         restored = {}
+        progress = Wait(f"Restoring {source.folder}", sum(file.size for file in held.values()))
 
         def fetch(path: str) -> None:
-            if self._fetch(source, path, stored[path]):
+            if self._fetch(source, path, stored[path], progress.advance):
                 restored[path] = stored[path]
 
-        for_each_file(fetch, {path: file.size for path, file in stored.items()})
+        with progress.shown(bool(stored)):
+            for_each_file(fetch, {path: file.size for path, file in stored.items()})
         present = [
             path for path, file in stored.items() if path in restored or (file.is_given and os.path.isfile(path))
         ]
@@ -103,7 +106,7 @@ class ArtifactRestorer:
         records = self._job.records()
         return {name for start, _ in records.values() for name in start.get("event_files", [])} - set(self.own_files)
 
-    def _fetch(self, source: ArtifactSource, path: str, file: SyncedFile) -> bool:
+    def _fetch(self, source: ArtifactSource, path: str, file: SyncedFile, advance: Callable[[int], None]) -> bool:
         top = os.path.realpath(source.folder)
         if os.path.commonpath([top, os.path.realpath(os.path.dirname(path))]) != top:
             log.warning(printable(f"Not restoring {path}: a link leads out of {source.folder}."))
@@ -113,8 +116,10 @@ class ArtifactRestorer:
         if os.path.lexists(path) and source.is_users(path, file):
             return is_same(file, path)
         try:
-            if not is_same(file, path):
-                self._chunks.fetch(file, path, source.install)
+            if is_same(file, path):
+                advance(file.size)
+            else:
+                self._chunks.fetch(file, path, source.install, advance)
         except DamagedCheckpointError as error:
             log.warning(f"Cannot restore {printable(path)}: {error}. Training goes on without it.")
             return False

@@ -13,6 +13,7 @@ from lightning_preempt._log import log, printable
 from lightning_preempt._store.chunks import ChunkStore, begins_with
 from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
 from lightning_preempt._store.names import Attempt
+from lightning_preempt._waits import Wait
 
 SETTLING_SECONDS = 1.0  # A save waits this long, in all, for files that are being rewritten.
 _MAX_OPEN_FILES = 32  # For each source. Further ones are opened when their turn comes.
@@ -33,6 +34,7 @@ class ArtifactUploader:
         """What `restored` holds for none of the sources goes on into every manifest, so that it is never deleted."""
         self.sources = sources
         self.committed = restored  # The last whole set of files.
+        self.advance: Callable[[int], None] = lambda size: None  # Gets the bytes that have been dealt with.
         self._chunks = chunks
         self._versions: dict[str, _Version] = {}
         self._warned_of: set[str] = set()
@@ -110,7 +112,9 @@ class ArtifactUploader:
                 )
 
     def _put(self, path: str, file: OpenFile) -> SyncedFile:
-        stored = self._chunks.put(file.read, file.size, self.version(path), is_private=not file.mode & 0o044)
+        stored = self._chunks.put(
+            file.read, file.size, self.version(path), is_private=not file.mode & 0o044, advance=self.advance
+        )
         return stored._replace(mode=file.mode)
 
     @contextmanager
@@ -145,14 +149,17 @@ class FilesAtBoundary:
                     {path: uploader.open_if_changed(source, path) for path in changed[:_MAX_OPEN_FILES]}
                 )
 
-    def upload(self, attempt: Attempt, pause: Callable[[], None]) -> SyncedFolders:
+    def upload(self, attempt: Attempt, pause: Callable[[], None], is_awaited: Callable[[], bool]) -> SyncedFolders:
         uploader = self._uploader
         uploader.begin_round(attempt, pause)
         deadline = time.monotonic() + SETTLING_SECONDS
         for key, source in uploader.sources.items():
             if source.is_listed_in_background:
                 self._paths[key] = list(source.files())
-            self._upload_source(source, self._paths[key], deadline)
+            sizes = [_size(path) for path in self._paths[key] if not uploader.is_stored(path)]
+            progress = Wait(f"Syncing {source.folder}", int(sum(filter(math.isfinite, sizes))), is_awaited=is_awaited)
+            with progress.shown(bool(sizes)) as uploader.advance:
+                self._upload_source(source, self._paths[key], deadline)
         return {**uploader.committed, **{key: self._table(key) for key in uploader.sources}}
 
     def stored_so_far(self) -> SyncedFolders:

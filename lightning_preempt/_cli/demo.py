@@ -118,6 +118,7 @@ def _ranks(devices: int, arguments: list[str]) -> Iterator[list["subprocess.Pope
         probe.bind(("127.0.0.1", 0))
         port = probe.getsockname()[1]
     environment = {**os.environ, "MASTER_ADDR": "127.0.0.1", "MASTER_PORT": str(port), "NODE_RANK": "0"}
+    environment.pop("LIGHTNING_PREEMPT_DIRPATH", None)  # The undisturbed run is to have no callback.
     if sys.platform == "linux":
         environment["GLOO_SOCKET_IFNAME"] = "lo"
     command = [sys.executable, "-m", "lightning_preempt._cli.demo_job", *map(str, (devices, STEPS, EVERY)), *arguments]

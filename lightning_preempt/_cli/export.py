@@ -3,7 +3,7 @@
 import os
 import shutil
 from argparse import Namespace
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -26,12 +26,10 @@ from lightning_preempt._store.manifest import checksum
 from lightning_preempt._store.store import Store
 
 
-def export(
-    store: Store, out: Path, prefix: str | None, *, weights_only: bool, advance: Callable[[int], None]
-) -> tuple[Store, list[str]]:
+def export(store: Store, out: Path, prefix: str | None, *, weights_only: bool) -> tuple[Store, list[str]]:
     """Returns the folder of the checkpoint that was written, and what the file lacks."""
     select = (lambda tree: _only_weights(tree, prefix or "")) if prefix or out.suffix == ".safetensors" else None
-    loaded = load(store, LoadOptions(weights_only, on_progress=advance, select=select))
+    loaded = load(store, LoadOptions(weights_only, select=select))
     state = without_our_keys(loaded.state)
     omissions = _make_ordinary(state) if out.suffix == ".ckpt" and isinstance(state, dict) else []
     try:

@@ -1,30 +1,35 @@
 """The command line: arguments in, exit status out."""
 
+import inspect
 import signal
 import sys
+import time
 from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
+from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
 import click
 
-from lightning_preempt._cli import display, pruning, timeline
+from lightning_preempt._cli import display, listing, pruning
+from lightning_preempt._cli import status as reports
 from lightning_preempt._cli.files import Download
+from lightning_preempt._cli.health import STATES
 from lightning_preempt._cli.inventory import (
     find_checkpoints,
     find_damage,
     find_jobs,
+    for_each_job,
     only_job,
     take_inventory,
 )
 from lightning_preempt._cli.rewind import Rewind
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, DamagedCheckpointError, PreemptError
 from lightning_preempt._log import counted, printable
-from lightning_preempt._manager.progress import lack_of_progress
-from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.store import Store
 from lightning_preempt._store.unexpanded import open_as_typed, refuse_unexpanded
+from lightning_preempt._waits import Wait
 
 EXIT_DAMAGE = 1
 _EXIT_CODES = {DamagedCheckpointError: EXIT_DAMAGE, ConfigurationError: 2, CheckpointNotFoundError: 4}
@@ -62,72 +67,81 @@ def _cleaning_up_on_sigterm() -> Iterator[None]:
         signal.signal(signal.SIGTERM, before)
 
 
-def _on_store(command: Callable[..., None]) -> click.Command:
+def _command(*examples: str, **settings: Any) -> Callable[[Callable[..., None]], click.Command]:
+    """The list of commands shows each one's whole first line."""
+
+    def register(function: Callable[..., None]) -> click.Command:
+        summary = inspect.cleandoc(function.__doc__ or "").partition("\n")[0]
+        epilog = "\b\nExample:\n" + "\n".join(f"  lightning-preempt {each}" for each in examples)
+        return main.command(short_help=summary, epilog=epilog, **settings)(function)
+
+    return register
+
+
+def _on_store(*examples: str) -> Callable[[Callable[..., None]], click.Command]:
     url = click.argument("store", metavar="URL", callback=lambda _, __, text: open_as_typed(text, "URL"))
-    return main.command()(url(click.option("--json", "as_json", is_flag=True, help="Print JSON.")(command)))
+    as_json = click.option("--json", "as_json", is_flag=True, help="Print JSON.")
+    return lambda function: _command(*examples)(url(as_json(function)))
 
 
-@_on_store
+@_on_store("ls s3://my-bucket/runs", "ls s3://my-bucket/runs/8841")
 def ls(store: Store, as_json: bool) -> None:
-    """List a job's checkpoints, or the jobs below a folder."""
+    """List a job's checkpoints, or the jobs below a folder.
+
+    Sizes include the synced files. "best" is ModelCheckpoint's best file, with its score.
+    """
     jobs = find_jobs(store)
-    entries = take_inventory(*jobs.pop("")).entries if "" in jobs else []
-    below: list[dict[str, Any]] = []
-    for path, (job, history) in jobs.items():
-        found = take_inventory(job, history)
-        newest = found.entries[0].as_json() if found.entries else dict.fromkeys(("step", "epoch", "time"))
-        newest.pop("milestone", None)
-        totals = {"checkpoints": len(found.entries), "bytes": sum(entry.size for entry in found.entries)}
-        state = "finished" if found.is_finished else "not finished"
-        below.append({"job": path, **newest, "url": job.store.url, **totals, "state": state})
-    checkpoints: list[dict[str, Any]] = [entry.as_json() for entry in entries]
+    checkpoints = [entry.as_json() for entry in take_inventory(*jobs.pop("")).entries] if "" in jobs else []
+    rows = for_each_job(listing.of_job, list(jobs.values()))
+    below = [{"job": path, **row} for path, row in zip(jobs, rows, strict=True)]
     if as_json:
         display.as_json({"checkpoints": checkpoints, "jobs": below})
-        return
-    for rows, last in [(checkpoints, ["url"]), (below, ["checkpoints", "job"])]:
-        if rows:
-            cells = [
-                [
-                    r["step"],
-                    r["epoch"],
-                    display.size(r["bytes"]),
-                    display.age(r["time"]),
-                    display.state(r),
-                    *map(r.get, last),
-                ]
-                for r in rows
-            ]
-            display.table(["step", "epoch", "size", "age", "state", *last], cells)
-    if not checkpoints and not below:
+    elif checkpoints or below:
+        listing.show(checkpoints, ["url"])
+        listing.show(below, ["checkpoints", "job"])
+    else:
         click.echo(f"{store} has no checkpoint yet.")
 
 
-@_on_store
-def status(store: Store, as_json: bool) -> None:
-    """Show where a job stands, and how each of its attempts went."""
-    job, history = only_job(store)
-    inventory = take_inventory(job, history)
-    attempts = history.recorded_attempts
-    report = timeline.status(inventory, job.records(attempts), job.checks(attempts))
-    report["no_progress"] = (
-        None
-        if inventory.is_finished
-        else lack_of_progress(job, history, inventory.latest_training, inventory.passed_over())
-    )
-    (display.as_json if as_json else display.status)(report)
+@_on_store("status s3://my-bucket/runs/8841", "status s3://my-bucket/runs --state hung --state failed --since 2d")
+@click.option("--state", "states", type=click.Choice(STATES), multiple=True, help="Only jobs in this state.")
+@click.option("--match", "pattern", metavar="GLOB", help='Only jobs with such a path below URL, as in "sweep-*".')
+@click.option("--since", metavar="AGE", help='Only jobs that have given a sign of life in this time, such as "2d".')
+def status(store: Store, states: tuple[str, ...], pattern: str | None, since: str | None, as_json: bool) -> None:
+    """Show how a job stands and why, or every job below a folder.
+
+    For one job it gives each attempt, and the last error. For a folder it gives a row for each job, those that need a
+    person first.
+    """
+    earliest = time.time() - pruning.parse_age(since, "--since") if since else None
+    jobs = find_jobs(store)
+    if "" in jobs and not (states or pattern or since):
+        report = reports.details(take_inventory(*jobs[""]))
+        (display.as_json if as_json else reports.show_job)(report)
+        return
+    jobs = {path: listed for path, listed in jobs.items() if fnmatchcase(path, pattern or "*")}
+    found = for_each_job(reports.overview, list(jobs.values()))
+    rows = [{"job": path or ".", **row} for path, row in zip(jobs, found, strict=True)]
+    rows = [row for row in rows if not states or row["state"] in states]
+    rows = sorted((row for row in rows if not earliest or (row["last_sign_time"] or 0) > earliest), key=reports.urgency)
+    if as_json:
+        display.as_json({"jobs": rows})
+    else:
+        reports.show_fleet(rows)
 
 
-@_on_store
+@_on_store("verify s3://my-bucket/runs/8841")
 def verify(store: Store, as_json: bool) -> None:
-    """Read every byte of one checkpoint, or of all below URL, and name each damaged file."""
+    """Read every byte at or below URL, and name each damaged file."""
     targets = find_checkpoints(store)
+    synced = {target.job.store.url: sum(target.chunks.values()) for target in targets if target.job}
+    total = sum(sum(target.sizes.values()) for target in targets) + sum(synced.values())
     results = list[dict[str, Any]]()
-    with display.progress("Verifying", sum(sum(target.sizes.values()) for target in targets)) as advance:
+    whole = set[str]()
+    with Wait("Verifying", total).shown() as advance:
         for target in targets:
-            try:
-                results.append({"url": target.folder.url, "damage": find_damage(target, advance)})
-            except CheckpointNotFoundError:
-                continue  # The running job has pruned it.
+            with suppress(CheckpointNotFoundError):  # The running job has pruned it.
+                results.append({"url": target.folder.url, "damage": find_damage(target, advance, whole)})
     if not results:
         raise CheckpointNotFoundError(f"{store} was pruned while it was being read. Try again.")
     if as_json:
@@ -137,17 +151,23 @@ def verify(store: Store, as_json: bool) -> None:
             click.echo(f"{'DAMAGED' if result['damage'] else 'ok':8}{printable(result['url'])}")
             for problem in result["damage"]:
                 click.echo(f"{'':8}{problem}")
+        click.echo(f"{counted(len(results), 'checkpoint')}, {display.size(total)} with their synced files.")
     if any(result["damage"] for result in results):
         raise SystemExit(EXIT_DAMAGE)
 
 
-@_on_store
+@_on_store(
+    "export s3://my-bucket/runs/8841 model.ckpt", "export s3://my-bucket/runs/8841 model.safetensors --prefix model."
+)
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
 @click.option("--prefix", help='Write only the weights under this prefix, such as "model.", and without it.')
 @click.option("--no-weights-only", "runs_code", is_flag=True, help="Let the load run pickled code from the store.")
 def export(store: Store, out: Path, force: bool, prefix: str | None, runs_code: bool, as_json: bool) -> None:
-    """Write a checkpoint, or a job's newest valid one, to a .ckpt file, or its weights to a .safetensors file."""
+    """Write a checkpoint as a .ckpt file, or its weights as .safetensors.
+
+    A job's URL means its newest valid checkpoint.
+    """
     if out.suffix not in (".ckpt", ".safetensors") or ":/" in str(out):
         raise ConfigurationError("OUT must be a local file whose name ends in .ckpt or .safetensors.")
     refuse_unexpanded(out.parent, "OUT")
@@ -155,8 +175,8 @@ def export(store: Store, out: Path, force: bool, prefix: str | None, runs_code: 
         raise ConfigurationError(f"{printable(str(out))} exists. Pass --force to replace it.")
     from lightning_preempt._cli import export as exporting
 
-    with _cleaning_up_on_sigterm(), display.progress("Fetching", None) as advance:
-        source, omissions = exporting.export(store, out, prefix, weights_only=not runs_code, advance=advance)
+    with _cleaning_up_on_sigterm():
+        source, omissions = exporting.export(store, out, prefix, weights_only=not runs_code)
     for omission in omissions:
         click.echo(f"Warning: {printable(omission)}", err=True)
     if as_json:
@@ -165,17 +185,17 @@ def export(store: Store, out: Path, force: bool, prefix: str | None, runs_code: 
         click.echo(f"Wrote {printable(str(out))} from {source}")
 
 
-@_on_store
+@_on_store("files s3://my-bucket/runs/8841 out/")
 @click.argument("out", type=click.Path(file_okay=False, path_type=Path))
 @click.option("--force", is_flag=True, help="Replace files in OUT that differ from the stored ones.")
 def files(store: Store, out: Path, force: bool, as_json: bool) -> None:
-    """Fetch the synced files of a job or of one of its checkpoints, such as its best models, into the folder OUT."""
+    """Fetch a job's synced files, such as its best models, into a folder."""
     if ":/" in str(out):
         raise ConfigurationError("OUT must be a local folder.")
     refuse_unexpanded(out, "OUT")
     download = Download(store, out.expanduser(), force=force)
     total = sum(file.size for file in download.files.values())
-    with _cleaning_up_on_sigterm(), display.progress("Fetching", total) as advance:
+    with _cleaning_up_on_sigterm(), Wait("Fetching", total).shown() as advance:
         damage = download.run(advance)
     fetched = [str(path) for path in download.files if path not in damage]
     if as_json:
@@ -191,10 +211,13 @@ def files(store: Store, out: Path, force: bool, as_json: bool) -> None:
         raise SystemExit(EXIT_DAMAGE)
 
 
-@_on_store
+@_on_store(
+    "prune s3://my-bucket/runs --keep 1 --finished", "prune s3://my-bucket/runs --abandoned --older-than 30d --yes"
+)
 @click.option("--keep", type=click.IntRange(1), help="Spare this many of each job's newest checkpoints.")
 @click.option("--older-than", metavar="AGE", help='Spare what is younger than this, such as "7d".')
 @click.option("--finished", is_flag=True, help="Touch only finished jobs. Without --keep, delete them whole.")
+@click.option("--abandoned", is_flag=True, help="Delete whole unfinished jobs that have been silent for --older-than.")
 @click.option("--delete-job", is_flag=True, help="Delete the job at URL whole, finished or not.")
 @click.option("--milestones", is_flag=True, help="Do not spare those that keep_every_n_steps has kept.")
 @click.option("--yes", is_flag=True, help="Delete. Without this, only show what would go.")
@@ -203,22 +226,28 @@ def prune(
     keep: int | None,
     older_than: str | None,
     finished: bool,
+    abandoned: bool,
     delete_job: bool,
     milestones: bool,
     yes: bool,
     as_json: bool,
 ) -> None:
-    """Delete checkpoints at or below URL. A job's newest valid one goes only with the whole job."""
+    """Delete old checkpoints or whole jobs, after a preview.
+
+    A job's newest valid checkpoint goes only with the whole job.
+    """
     seconds = None if older_than is None else pruning.parse_age(older_than)
-    if delete_job == bool(keep or seconds or finished):
+    if delete_job == bool(keep or seconds or finished or abandoned):
         raise ConfigurationError(
             "Say what to delete: --delete-job alone, or any of --keep, --older-than and --finished."
         )
-    inventories = [
-        take_inventory(*listed) for listed in ([only_job(store)] if delete_job else pruning.jobs_within(store))
-    ]
+    if abandoned and (keep or finished or not seconds):
+        raise ConfigurationError("--abandoned needs --older-than, and goes with neither --keep nor --finished.")
+    inventories = for_each_job(lambda each: each, [only_job(store)] if delete_job else pruning.jobs_within(store))
     if delete_job:
         plans = [pruning.delete_job(inventories[0])]
+    elif abandoned and seconds:
+        plans = pruning.delete_abandoned(inventories, seconds, milestones=milestones)
     elif finished and keep is None:
         plans = pruning.delete_finished(inventories, seconds, milestones=milestones)
     else:
@@ -229,16 +258,15 @@ def prune(
         ]
     plans = pruning.with_interrupted(plans, inventories)
     doomed: list[dict[str, Any]] = [
-        {
-            "url": plan.inventory.job.folder(name).url,
-            "step": name.step,
-            "bytes": sum(plan.inventory.history.files[name].values()),
-        }
+        {"url": plan.inventory.job.folder(name).url, "step": name.step, "bytes": size}
         for plan in plans
-        for name in plan.checkpoints
+        for name, size in plan.sizes().items()
     ]
-    folders = [plan.inventory.job.store for plan in plans if plan.is_whole_job]
-    whole: list[dict[str, Any]] = [{"url": folder.url, "synced_bytes": ChunkStore(folder).size()} for folder in folders]
+    whole: list[dict[str, Any]] = [
+        {"url": plan.inventory.job.store.url, "bytes": plan.size, "synced_bytes": sum(plan.inventory.chunks.values())}
+        for plan in plans
+        if plan.is_whole_job
+    ]
     if yes:
         pruning.carry_out(plans)
     if as_json:
@@ -249,8 +277,8 @@ def prune(
             ["step", "size", "url"], [[row["step"], display.size(row["bytes"]), row["url"]] for row in doomed]
         )
     if whole:
-        display.table(["synced files", "whole job"], [[display.size(row["synced_bytes"]), row["url"]] for row in whole])
-    what = f"{counted(len(doomed), 'checkpoint')} ({display.size(sum(row['bytes'] for row in doomed))})"
+        display.table(["size", "whole job"], [[display.size(row["bytes"]), row["url"]] for row in whole])
+    what = f"{counted(len(doomed), 'checkpoint')} ({display.size(sum(plan.size for plan in plans))})"
     what += f", and with them {counted(len(whole), 'whole job')}" if whole else ""
     gone = {row["url"] for row in doomed}
     if spared := sum(each.is_milestone and each.folder.url not in gone for job in inventories for each in job.entries):
@@ -258,11 +286,14 @@ def prune(
     click.echo(f"Deleted {what}." if yes else f"Would delete {what}. Pass --yes to do it.")
 
 
-@_on_store
+@_on_store("rewind s3://my-bucket/runs/8841 --to-step 12000 --yes")
 @click.option("--to-step", "step", type=click.IntRange(0), required=True, help="0 starts the job over.")
 @click.option("--yes", is_flag=True, help="Rewind. Without this, only show where the job would go on from.")
 def rewind(store: Store, step: int, yes: bool, as_json: bool) -> None:
-    """Make a job's next launch go on from its newest checkpoint at or before a step. It deletes nothing."""
+    """Make a job's next launch go on from an earlier step.
+
+    It takes the newest checkpoint at or before that step, and deletes nothing.
+    """
     plan = Rewind(store, step)
     if yes:
         plan.carry_out()
@@ -276,7 +307,7 @@ def rewind(store: Store, step: int, yes: bool, as_json: bool) -> None:
         click.echo(f"The next launch of {store} would {where}\nPass --yes to do it.")
 
 
-@main.command(context_settings={"allow_interspersed_args": False})
+@_command("rehearse -- python train.py --rate 0.01", context_settings={"allow_interspersed_args": False})
 @click.argument("command", nargs=-1, required=True, type=click.UNPROCESSED)
 @click.option(
     "--steps", type=click.IntRange(2), help="Optimizer steps to compare. By default 40, or past an epoch's end."
@@ -284,7 +315,7 @@ def rewind(store: Store, step: int, yes: bool, as_json: bool) -> None:
 @click.option("--store", metavar="URL", help="Keep the scratch job in a new folder there, to try that bucket too.")
 @click.option("--json", "as_json", is_flag=True, help="Print only JSON on stdout.")
 def rehearse(command: tuple[str, ...], steps: int | None, store: str | None, as_json: bool) -> None:
-    """Prove that your own script resumes exactly: lightning-preempt rehearse -- python train.py ARGS
+    """Prove that your own script resumes exactly.
 
     Runs COMMAND undisturbed twice, then kills and reruns it, and compares every step. It uses a scratch store, and
     leaves the real job alone.
@@ -298,11 +329,11 @@ def rehearse(command: tuple[str, ...], steps: int | None, store: str | None, as_
     raise SystemExit(rehearse_command(command, steps, store, as_json=as_json))
 
 
-@main.command()
+@_command("demo --devices 2")
 @click.option("--dirpath", metavar="URL", help="Where to keep the checkpoints. By default, a temporary folder.")
 @click.option("--devices", type=click.IntRange(1, 8), default=1, show_default=True, help="CPU ranks under DDP.")
 def demo(dirpath: str | None, devices: int) -> None:
-    """Kill a training job twice, damage a checkpoint, and compare the result with an undisturbed run's."""
+    """Kill a small job twice, damage a checkpoint, and compare with a calm run."""
     from lightning_preempt._cli.demo import run_demo
 
     if dirpath:

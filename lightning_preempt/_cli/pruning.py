@@ -7,6 +7,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
+from lightning_preempt._cli import health
 from lightning_preempt._cli.inventory import Entry, Inventory, ListedCheckpoint, ListedJob, find_damage, find_jobs
 from lightning_preempt._durations import parse_duration
 from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, IncompatibleCheckpointError
@@ -14,6 +15,7 @@ from lightning_preempt._manager import liveness, retention
 from lightning_preempt._store import checkpoint, urls
 from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.job import Job
+from lightning_preempt._store.manifest import chunks_in
 from lightning_preempt._store.names import CheckpointName
 from lightning_preempt._store.store import Store
 
@@ -25,6 +27,22 @@ class Plan:
     inventory: Inventory
     checkpoints: list[CheckpointName]  # Oldest first.
     is_whole_job: bool = False
+
+    def sizes(self) -> dict[CheckpointName, int]:
+        """What each frees. A synced file counts for the last that names it, unless one that stays does."""
+        inventory = self.inventory
+        named = {entry.name: chunks_in(entry.synced) for entry in inventory.entries}
+        counted = set[str]().union(*(named[name] for name in named.keys() - self.checkpoints))
+        sizes = {}
+        for name in reversed(self.checkpoints):
+            own = named.get(name, set()) - counted
+            counted |= own
+            sizes[name] = sum(inventory.history.files[name].values()) + sum(inventory.chunks.get(c, 0) for c in own)
+        return dict(reversed(sizes.items()))
+
+    @property
+    def size(self) -> int:
+        return self.inventory.size if self.is_whole_job else sum(self.sizes().values())
 
 
 def carry_out(plans: Sequence[Plan]) -> None:
@@ -62,11 +80,11 @@ def with_interrupted(plans: Sequence[Plan], inventories: Iterable[Inventory]) ->
     return [*begun, *(plan for plan in plans if not plan.inventory.history.is_being_deleted)]
 
 
-def parse_age(text: str) -> float:
+def parse_age(text: str, option: str = "--older-than") -> float:
     """Stricter than the callback, because a misread age deletes too much."""
     if re.search(r"^[\s\d.]*$|M(?![A-Za-z])", text):
-        raise ConfigurationError(f'--older-than {text!r} needs a clear unit. Write it like "30d", "12h" or "5min".')
-    return parse_duration(text, "--older-than")
+        raise ConfigurationError(f'{option} {text!r} needs a clear unit. Write it like "30d", "12h" or "5min".')
+    return parse_duration(text, option)
 
 
 def jobs_within(store: Store) -> list[ListedJob]:
@@ -85,16 +103,24 @@ def delete_job(inventory: Inventory) -> Plan:
     return Plan(inventory, sorted(inventory.history.files), is_whole_job=True)
 
 
-def delete_finished(inventories: Iterable[Inventory], older_than: float | None, *, milestones: bool) -> list[Plan]:
-    """A job's named trainings go together or not at all, since a retry of its script would repeat a missing one."""
-    families: dict[str, list[Inventory]] = defaultdict(list)
-    for inventory in sorted(inventories, key=lambda each: not each.history.recorded_attempts):
-        store = inventory.job.store
-        starts = [inventory.job.start(attempt) for attempt in inventory.history.recorded_attempts[-3:]]
-        # One that has only launched has no record to tell.
-        is_named = any(start.get("name") for start in starts) if any(starts) else store.parent.url in families
-        families[store.parent.url if is_named else store.url].append(inventory)
+def delete_abandoned(inventories: Iterable[Inventory], older_than: float, *, milestones: bool) -> list[Plan]:
+    """Those that have not finished, and have given no sign of life for that long."""
 
+    def is_left(inventory: Inventory) -> bool:
+        found, _ = health.of_job(inventory)
+        times = [found.last_sign or 0, *(entry.summary.get("time", 0) for entry in inventory.entries)]
+        return (
+            found.last_sign is not None  # A path of the plugin's has none.
+            and not found.is_alive
+            and time.time() - max(times) > older_than
+            and _may_go_whole(inventory, milestones=milestones)
+        )
+
+    chosen = [family for family in _families(inventories) if not all(each.is_finished for each in family)]
+    return [delete_job(inventory) for family in chosen if all(map(is_left, family)) for inventory in family]
+
+
+def delete_finished(inventories: Iterable[Inventory], older_than: float | None, *, milestones: bool) -> list[Plan]:
     def has_launched(inventory: Inventory) -> bool:
         """Since its last commit, as for a higher limit or a further stage. It may be restoring, or await its retry."""
         last_commit = inventory.candidates()[0].summary["time"]
@@ -106,12 +132,13 @@ def delete_finished(inventories: Iterable[Inventory], older_than: float | None, 
             inventory.is_finished
             and not has_launched(inventory)
             and not liveness.may_be_alive(inventory.job, max(inventory.history.attempts))
-            and not _has_newer_format(inventory)
             and _is_old(inventory.candidates()[0], older_than)
-            and (milestones or not any(entry.is_milestone for entry in inventory.entries))
+            and _may_go_whole(inventory, milestones=milestones)
         )
 
-    return [delete_job(inventory) for family in families.values() if all(map(is_over, family)) for inventory in family]
+    return [
+        delete_job(inventory) for family in _families(inventories) if all(map(is_over, family)) for inventory in family
+    ]
 
 
 def thin_out(inventory: Inventory, keep: int | None, older_than: float | None, *, milestones: bool) -> Plan:
@@ -133,6 +160,22 @@ def thin_out(inventory: Inventory, keep: int | None, older_than: float | None, *
     newest = {name.fit: name for name in reversed(committed)}
     leftovers = {name for name in inventory.history.files.keys() - committed if name < newest.get(name.fit, name)}
     return Plan(inventory, sorted(chosen | leftovers))
+
+
+def _families(inventories: Iterable[Inventory]) -> list[list[Inventory]]:
+    """A job's named trainings go together or not at all, since a retry of its script would repeat a missing one."""
+    families: dict[str, list[Inventory]] = defaultdict(list)
+    for inventory in sorted(inventories, key=lambda each: not each.history.recorded_attempts):
+        store = inventory.job.store
+        starts = [inventory.job.start(attempt) for attempt in inventory.history.recorded_attempts[-3:]]
+        # One that has only launched has no record to tell.
+        is_named = any(start.get("name") for start in starts) if any(starts) else store.parent.url in families
+        families[store.parent.url if is_named else store.url].append(inventory)
+    return list(families.values())
+
+
+def _may_go_whole(inventory: Inventory, *, milestones: bool) -> bool:
+    return not _has_newer_format(inventory) and (milestones or not any(each.is_milestone for each in inventory.entries))
 
 
 def _has_newer_format(inventory: Inventory) -> bool:

@@ -3,55 +3,63 @@
 from collections.abc import Mapping
 from typing import Any
 
+from lightning_preempt._cli.health import AttemptRecords
 from lightning_preempt._cli.inventory import Inventory
-from lightning_preempt._store.job import AttemptCheck, AttemptEnd, AttemptStart, Records
 from lightning_preempt._store.names import Attempt, CheckpointName
+from lightning_preempt._store.records import AttemptCheck, AttemptEnd
 
 Row = dict[str, Any]  # As `--json` prints it.
+Records = Mapping[Attempt, AttemptRecords]  # Oldest first.
+
+_ENDED = {"gone": "killed", "unknown": "running or killed"}
 
 
-def status(inventory: Inventory, records: Records, checks: Mapping[Attempt, AttemptCheck]) -> Row:
-    resume = next(iter(inventory.candidates(inventory.latest_training)), None)
-    rows = [
-        _row(attempt, start, end or _estimate_end(attempt, start, inventory, records), checks.get(attempt, {}))
-        for attempt, (start, end) in records.items()
-        if start
-    ]
-    next_steps = [*(row["first_step"] for row in rows[1:]), resume.name.step if resume else 0]
+def attempts(inventory: Inventory, records: Records, checks: Mapping[Attempt, AttemptCheck]) -> Row:
+    rows = {
+        attempt: _row(attempt, each, each.end or _estimate_end(attempt, inventory, records), checks.get(attempt, {}))
+        for attempt, each in records.items()
+        if each.start
+    }
     useful = 0.0
     total = 0.0
-    for row, next_step in zip(rows, next_steps, strict=False):
+    next_steps: dict[int | None, int] = {}  # By training: where the attempt after this one began.
+    for attempt, row in reversed(rows.items()):
+        fit = inventory.history.fits.get(attempt)
+        if row["ended"] == _ENDED["unknown"] and attempt != next(reversed(rows)):
+            row["ended"] = "killed"
+        resume = next(iter(inventory.candidates(fit)), None)
+        # Formats 1 and 2 do not tell the training of an attempt that has no checkpoint.
+        next_step = next_steps.get(fit, resume.name.step if resume else 0)
+        next_steps[fit] = next_steps[None] = row["first_step"]
         if row["last_step"] is not None:
             done = row["last_step"] - row["first_step"]
-            row["steps_lost"] = max(0, row["last_step"] - next_step)
+            lost = 0 if row["ended"] == "running" else max(0, row["last_step"] - next_step)
+            row["steps_lost"] = lost
             training = row["seconds"] - row["restoring_seconds"] - row["saving_seconds"]
-            useful += max(0.0, training) * max(0.0, 1 - row["steps_lost"] / done) if done > 0 else 0.0
+            useful += max(0.0, training) * max(0.0, 1 - lost / done) if done > 0 else 0.0
             total += row["seconds"]
-    if rows and rows[-1]["ended"] == "killed":
-        rows[-1]["ended"] = "running or killed"
     return {
-        "url": inventory.job.store.url,
-        "finished": inventory.is_finished,
-        "last_commit_time": next(
-            (entry.summary["time"] for entry in inventory.entries if "time" in entry.summary), None
-        ),
-        "resumes_from": resume and resume.as_json(),
-        "damaged": sum(entry.state == "damaged" for entry in inventory.entries),
-        "attempts": rows,
+        "attempts": list(rows.values()),
         "useful_share": useful / total if total > 0 else None,
-        "is_estimate": any(row["is_estimate"] for row in rows),
+        "is_estimate": any(row["is_estimate"] for row in rows.values()),
     }
 
 
-def _row(attempt: Attempt, start: AttemptStart, end: AttemptEnd, check: AttemptCheck) -> Row:
+def _row(attempt: Attempt, records: AttemptRecords, end: AttemptEnd, check: AttemptCheck) -> Row:
+    start = records.start
     restoring = start["restoring_seconds"]
+    state = records.health().state
+    is_failure_of_other_rank = state == "failed" and not end.get("outcome", "").startswith("failed")
+    ended = state if is_failure_of_other_rank else end.get("outcome", _ENDED.get(state, state))
     return {
         "attempt": attempt.number,
         "time": start["time"] - restoring,
+        "host": start.get("host"),
+        "platform_job": start.get("platform_job"),
         "ranks": start["ranks"],
         "first_step": start["step"],
         "last_step": end.get("step"),
-        "ended": end.get("outcome", "killed"),
+        "ended": ended,
         "steps_lost": None,
         "seconds": restoring + end["seconds"] if "seconds" in end else None,
         "saving_seconds": end.get("saving_seconds"),
@@ -62,16 +70,20 @@ def _row(attempt: Attempt, start: AttemptStart, end: AttemptEnd, check: AttemptC
     }
 
 
-def _estimate_end(attempt: Attempt, start: AttemptStart, inventory: Inventory, records: Records) -> AttemptEnd:
-    """A killed attempt leaves no word. On average it dies half an interval after its last commit."""
+def _estimate_end(attempt: Attempt, inventory: Inventory, records: Records) -> AttemptEnd:
+    """By its last heartbeat. Where a commit is later, a killed attempt dies half an interval after that, on average."""
+    own = records[attempt]
     summaries = [entry.summary for entry in inventory.entries if entry.name.attempt == attempt]
-    for later, _ in records.values():  # Its checkpoints may have been pruned since.
-        if (name := CheckpointName.parse(later.get("from") or "")) and name.attempt == attempt:
-            summaries.append(later["from_summary"])
+    for later in records.values():  # Its checkpoints may have been pruned since.
+        if (name := CheckpointName.parse(later.start.get("from") or "")) and name.attempt == attempt:
+            summaries.append(later.start.get("from_summary", {}))
     last = max((each for each in summaries if "attempt" in each), key=lambda each: each["step"], default=None)
+    beat = own.beat
+    if {"step", "seconds", "saving_seconds"} <= beat.keys() and beat["step"] >= (last["step"] if last else 0):
+        return {"step": beat["step"], "seconds": beat["seconds"], "saving_seconds": beat["saving_seconds"]}
     if last is None:
         return {}
     so_far = last["attempt"]
-    stretch = 1 + 0.5 / last["attempt"]["saves"]
-    step = start["step"] + round((last["step"] - start["step"]) * stretch)
+    stretch = 1 if own.health().is_alive else 1 + 0.5 / so_far["saves"]
+    step = own.start["step"] + round((last["step"] - own.start["step"]) * stretch)
     return {"step": step, "seconds": so_far["seconds"] * stretch, "saving_seconds": so_far["saving_seconds"]}

@@ -22,6 +22,7 @@ from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_background, in_parallel
 from lightning_preempt._values import dtensors
 from lightning_preempt._values.objects import ScriptClasses
+from lightning_preempt._waits import Wait
 
 # Given a stored tensor's name, shape and whether it was sharded: the DTensor or the range that this rank has of it.
 Templates = Callable[[str, tuple[int, ...], bool], "dtensors.DTensor | FlatPart | None"]
@@ -41,7 +42,6 @@ class LoadOptions:
     weights_only: bool
     ranks: Ranks = field(default_factory=Ranks)
     target: LoadTarget = field(default_factory=LoadTarget)
-    on_progress: Callable[[int], None] = lambda size: None  # Gets the size of each file that has arrived.
     select: Callable[[Json], Json] | None = None  # Cuts the stored tree down. Only what is left of it is fetched.
 
 
@@ -67,8 +67,15 @@ def read(folder: Store, manifest: Manifest, options: LoadOptions) -> Checkpoint:
     fetched = {file: Future[None]() for file in relayed[ranks.rank :: ranks.size]}
     mine = [*fetched, *(file for file in load.assembly.files if file not in common)]
 
+    progress = Wait(f"Loading step {manifest.summary.get('step', 0)}", sum(manifest.files[file].size for file in mine))
+
+    def fetch(file: str) -> None:
+        load.fetch(file, fetched.get(file))
+        progress.advance(manifest.files[file].size)
+
     def fetch_mine() -> None:
-        in_parallel(lambda file: load.fetch(file, fetched.get(file)), mine, PARALLEL_REQUESTS)
+        with progress.shown(ranks.rank == 0):
+            in_parallel(fetch, mine, PARALLEL_REQUESTS)
 
     reading = in_background(fetch_mine)
     is_whole = True
@@ -117,7 +124,6 @@ class _RankLoad:
     def fetch(self, file: str, to_pass_on: Future[None] | None) -> None:
         with _failure_is_no_damage(self._folder), self.assembly.receiving(file, self._files[file].size) as buffers:
             checkpoint.read_file_into(self._folder, file, self._files[file], buffers)
-        self._options.on_progress(self._files[file].size)
         if to_pass_on:
             self._kept[file] = buffers
             to_pass_on.set_result(None)

@@ -18,6 +18,7 @@ from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.manifest import File, Manifest, Piece, Summary, TensorTable, checksum
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
+from lightning_preempt._waits import Wait
 
 MIN_COPY_BYTES = 256 << 10  # Below this, an upload is quicker than a copy and its checks.
 
@@ -84,7 +85,7 @@ class Writer:
         stored: _Sources = {}
         mine: _UploadReport | PreemptError
         try:
-            mine = self._upload(shards, folder, save, stored)
+            mine = self._upload(shards, folder, save, stored, f"Saving step {summary['step']}")
         except Exception as error:
             mine = _as_ours(error)
         failure = None
@@ -108,13 +109,16 @@ class Writer:
         self._sources.append(lambda: stored)
         save.note_commit()
 
-    def _upload(self, shards: RankShards, folder: Store, save: PendingSave, stored: _Sources) -> _UploadReport:
+    def _upload(
+        self, shards: RankShards, folder: Store, save: PendingSave, stored: _Sources, what: str
+    ) -> _UploadReport:
         replicas = shards.deferred.verify() if shards.deferred else 0
         shared = shards.table(is_shared=True)
         report = _UploadReport(
             shards.table(is_shared=False), {name: shared[name] for name in shards.parts}, replicas=replicas
         )
         total = max(1, sum(len(shard.data) for shard in shards.shards.values()))
+        progress = Wait(what, total, is_awaited=lambda: save.status().is_awaited)
         # From two saves back, so that odd and even checkpoints descend from different uploads and damage cannot
         # spread to all.
         sources = self._sources[0]() if len(self._sources) == 2 else {}
@@ -145,8 +149,10 @@ class Writer:
                 stored[content] = _CopySource(folder, file, version)
                 report.versions[file] = version
             save.note_stored(content.size / total)
+            progress.advance(content.size)
 
-        in_parallel(in_turn, [*shards.shards, names.state_file(self._ranks.rank)], PARALLEL_REQUESTS)
+        with progress.shown(self._ranks.rank == 0):
+            in_parallel(in_turn, [*shards.shards, names.state_file(self._ranks.rank)], PARALLEL_REQUESTS)
         return report
 
 

@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING
 
 from lightning_preempt._artifacts.source import ArtifactSource, aside_name, set_aside
 from lightning_preempt._bases import Trainer
-from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._errors import UnsupportedError
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._lightning import top_k
 from lightning_preempt._lightning.private_api import import_from
@@ -160,7 +160,7 @@ def refuse_syncing_secrets(trainer: Trainer, settings: Settings, sources: Mappin
     )
     if is_in_synced or any(not isinstance(source, CsvHistory) for source in sources.values()):
         names = [hyperparameters.spelled(path) for path in secrets]
-        raise ConfigurationError(
+        raise UnsupportedError(
             f"The hyperparameters hold a secret ({listed(names, separator=', ')}). Lightning writes it into its own "
             f"files, and those would be copied to {printable(settings.dirpath)}. Leave it out with "
             "save_hyperparameters(ignore=...), or pass sync_artifacts=False and keep its folders out of sync_dirs."

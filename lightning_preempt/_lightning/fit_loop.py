@@ -5,7 +5,9 @@ from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING
 
+from lightning_preempt import _activity
 from lightning_preempt._bases import Callback, Trainer
+from lightning_preempt._errors import UnsupportedError
 from lightning_preempt._io.keys import StateTree, without_our_keys
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._lightning import launchers
@@ -13,7 +15,6 @@ from lightning_preempt._lightning.private_api import check_lightning
 from lightning_preempt._lightning.strategies import adapter_for
 from lightning_preempt._lightning.training import Fit
 from lightning_preempt._patches import Patches
-from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._session.session import Session
 from lightning_preempt._session.training import Boundary, BoundaryKind
 from lightning_preempt._settings import Settings
@@ -25,20 +26,27 @@ if TYPE_CHECKING:
 class FitLoop:
     """Lasts from the callback's `setup` to its `teardown`, and leaves the Trainer as it was."""
 
-    def __init__(self, trainer: Trainer, callback: Callback, settings: Settings, io: ShardedIO) -> None:
+    def __init__(
+        self,
+        trainer: Trainer,
+        callback: Callback,
+        settings: Settings,
+        io: ShardedIO,
+        give_up: Callable[[UnsupportedError], None],
+    ) -> None:
+        """`give_up` raises that error, or closes this and lets the fit go on."""
         strategy = adapter_for(trainer)
         check_lightning(trainer)
         strategy.check_settings()
         self._trainer = trainer
         self._callback = callback
+        self._give_up = give_up
         self._loaded: StateTree | None = None  # What Lightning was handed, until it has restored that.
         self._has_asked = False  # For a checkpoint.
         self._is_finders_restore = False
         self._has_begun = False
         self.patches = Patches()
-        self._ranks = Ranks()
-        if trainer.world_size > 1:
-            self._ranks = Ranks.join(launchers.collective_timeout(trainer), trainer.strategy.root_device)
+        self._ranks = launchers.join_ranks(trainer)
         with ExitStack() as on_failure:
             on_failure.callback(self._ranks.leave)
             on_failure.enter_context(self.patches)
@@ -65,10 +73,13 @@ class FitLoop:
         self._has_asked = True
         checkpoint = None
         if not self._is_finders_restore:
-            self._fit.model.check_model()
-            if self._trainer.strategy.restore_checkpoint_after_setup:  # Otherwise they are an earlier fit's.
-                self._fit.optimizers.note_setup()
-            checkpoint = self.session.auto_resume(checkpoint_path)
+            try:
+                self._fit.model.check_model()
+                if self._trainer.strategy.restore_checkpoint_after_setup:  # Otherwise they are an earlier fit's.
+                    self._fit.optimizers.note_setup()
+                checkpoint = self.session.auto_resume(checkpoint_path)
+            except UnsupportedError as error:
+                self._give_up(error)
         if checkpoint is None:
             load(checkpoint_path, **options)
             return
@@ -194,4 +205,5 @@ class FitLoop:
     def _unless_finder_runs(
         self, wrapper: Callable[..., None], original: Callable[..., None], *args: object, **kwargs: object
     ) -> None:
+        _activity.note()
         return original(*args, **kwargs) if self._is_finder_running() else wrapper(original, *args, **kwargs)

@@ -5,7 +5,6 @@ import os
 import signal
 from collections.abc import Callable
 from contextlib import suppress
-from datetime import timedelta
 from typing import Any
 
 import fsspec
@@ -86,8 +85,10 @@ def allow_saved_config(trainer: Trainer, ranks: Ranks, has_earlier_attempt: Call
         saver.overwrite = is_rerun
 
 
-def collective_timeout(trainer: Trainer) -> timedelta | None:
-    return getattr(trainer.strategy, "_timeout", None)
+def join_ranks(trainer: Trainer) -> Ranks:
+    if trainer.world_size == 1 or not torch.distributed.is_initialized():
+        return Ranks()
+    return Ranks.join(getattr(trainer.strategy, "_timeout", None), trainer.strategy.root_device)
 
 
 def is_child_of_script(trainer: Trainer) -> bool:

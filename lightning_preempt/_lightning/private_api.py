@@ -7,7 +7,7 @@ from operator import attrgetter
 from types import ModuleType
 
 from lightning_preempt._bases import Trainer
-from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._errors import UnsupportedError
 
 # By the path to their owner from one of `_samples`. We do without a name that ends in "?" where it is missing.
 PRIVATE_NAMES = {
@@ -58,7 +58,7 @@ def check_lightning(trainer: Trainer) -> None:
             try:
                 attrgetter(path.partition(".")[2])(samples[root]())
             except (AttributeError, ImportError, TypeError):
-                raise ConfigurationError(
+                raise UnsupportedError(
                     f"Lightning {import_from(trainer).__version__} has no {path}, which an exact resume needs. "
                     "Upgrade lightning-preempt, or install a Lightning from 2.4 to 2.6."
                 ) from None

@@ -205,12 +205,11 @@ class Witness(Callback):
         attempt.manager.wait()
         attempt.check.wait()
         status = attempt.manager.status()
-        totals = attempt.policy.totals()
         if status.failure:
             raise status.failure
         if not status.committed or self._trainer.global_rank > 0:
             return None
-        stall = totals["saving_seconds"] / totals["saves"]
+        stall = attempt.policy.stall_seconds
         return {
             "step": status.committed.step,
             "bytes": sum(attempt.manager.job.folder(status.committed).list().values()),

@@ -144,6 +144,9 @@ class Fit(Training):
         refuse_syncing_secrets(self._trainer, self.settings, sources)
         return sources
 
+    def secrets(self) -> list[str]:
+        return list(hyperparameters.secrets_in(hyperparameters_of(self._trainer)).values())
+
     def tracker_runs(self) -> dict[str, str]:
         return runs_in_use(self._trainer)
 

@@ -13,9 +13,10 @@ from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._log import log
 from lightning_preempt._manager.pruner import Pruner
 from lightning_preempt._settings import Settings
-from lightning_preempt._store.job import AttemptStart, Job
+from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import Manifest, Summary, SyncedFolders, has_diverged
 from lightning_preempt._store.names import Attempt, CheckpointName, is_launch
+from lightning_preempt._store.records import AttemptStart
 from lightning_preempt._store.threads import after
 
 FILES_SECONDS = 0.2  # A preemption's commit waits this long for the synced files,
@@ -27,7 +28,7 @@ _POLL_SECONDS = 0.02
 class FilesAtBoundary(Protocol):
     """The local files that go along with one save."""
 
-    def upload(self, attempt: Attempt, pause: Callable[[], None]) -> SyncedFolders:
+    def upload(self, attempt: Attempt, pause: Callable[[], None], is_awaited: Callable[[], bool]) -> SyncedFolders:
         """It calls `pause` before each request."""
 
     def stored_so_far(self) -> SyncedFolders:
@@ -64,7 +65,7 @@ class Committer:
         self._fit = fit
         self._claim = claim
         self._last_summary = claim["from_summary"]
-        self._launches = [each for each in search.history.launches if is_launch(each, fit)]
+        self._launches = [each for each in search.history.launches if is_launch(each, fit)] + [*search.history.failures]
         self._sending: Future[Any] | None = None  # The last in a chain of work on the files.
         self._upload: Future[SyncedFolders] | None = None  # Of the latest save's.
         self._storing_state: PendingSave | None = None
@@ -119,7 +120,7 @@ class Committer:
     def _add_files(self, save: PendingSave, manifest: Manifest, files: FilesAtBoundary) -> None:
         def upload_files() -> SyncedFolders:
             self.pruner.note_upload()
-            return files.upload(self._attempt, self._give_way)
+            return files.upload(self._attempt, self._give_way, lambda: save.status().is_awaited)
 
         def can_come_late() -> bool:
             """No later attempt would write the files of a finished training again."""

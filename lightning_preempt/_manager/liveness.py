@@ -1,46 +1,67 @@
 """Tells whether an attempt is still at work. Imports no torch, since the command asks too."""
 
+import socket
 import threading
 import time
+from collections.abc import Callable
 from contextlib import suppress
 
 from lightning_preempt._errors import StoreError
 from lightning_preempt._log import log
+from lightning_preempt._platforms import job_ids
 from lightning_preempt._processes import Process
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.names import Attempt
+from lightning_preempt._store.records import Whereabouts
 
 BEAT_SECONDS = 30.0
 _MISSED_BEATS = 3
 
 
 class Heartbeat:
-    """Tells other machines that an attempt's process is alive. A process has one, for its latest attempt.
+    """Tells other machines that a launch is alive, and how it stands."""
 
-    After a finished training it goes on, since the script may have a further stage to come.
-    """
+    _lingering: "Heartbeat | None" = None
 
-    _latest: "Heartbeat | None" = None
-
-    def __init__(self, job: Job, attempt: Attempt) -> None:
-        self._job = Job(job.store.with_few_retries().reporting_retries(lambda: None))  # Its failures are no outage.
-        self._attempt = attempt
+    def __init__(self, beat: Callable[[], None]) -> None:
+        self._beat = beat
         self._is_stopped = threading.Event()
-        self.is_lingering = False
-        if Heartbeat._latest and Heartbeat._latest.is_lingering:
-            Heartbeat._latest.stop()
-        Heartbeat._latest = self
-        threading.Thread(target=self._beat, name="preempt-heartbeat", daemon=True).start()
+        threading.Thread(target=self._run, name="preempt-heartbeat", daemon=True).start()
 
     def stop(self) -> None:
         self._is_stopped.set()
 
-    def _beat(self) -> None:
+    def linger(self, job: Job, attempt: Attempt) -> None:
+        """For a process's last finished training, since the script may have a further stage to come."""
+
+        def beat() -> None:
+            if job.start(attempt):
+                job.beat(attempt, {"time": time.time()})
+            else:  # Someone has deleted the job.
+                self.stop()
+
+        self._beat = beat
+        if Heartbeat._lingering:
+            Heartbeat._lingering.stop()
+        Heartbeat._lingering = self
+
+    def _run(self) -> None:
         while not self._is_stopped.wait(BEAT_SECONDS):
             with suppress(StoreError):
-                if self.is_lingering and not self._job.start(self._attempt):
-                    return  # Someone has deleted the job.
-                self._job.beat(self._attempt)
+                self._beat()
+
+
+def whereabouts() -> Whereabouts:
+    return {
+        "time": time.time(),
+        "host": socket.gethostname(),
+        "platform_job": job_ids.describe_scheduled_job(),
+        "process": Process.this(),
+    }
+
+
+def is_silent(last_sign: float) -> bool:
+    return time.time() - last_sign > _MISSED_BEATS * BEAT_SECONDS
 
 
 def may_be_alive(job: Job, attempt: Attempt) -> bool:
@@ -77,5 +98,5 @@ def _process_of(job: Job, attempt: Attempt) -> Process | None:
 
 
 def _seconds_to_silence(job: Job, attempt: Attempt) -> float:
-    age = time.time() - (job.last_beat(attempt) or job.start(attempt)["time"])
+    age = time.time() - (job.last_beat(attempt) or job.start(attempt))["time"]
     return _MISSED_BEATS * BEAT_SECONDS - max(0.0, age)

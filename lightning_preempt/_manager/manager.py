@@ -1,7 +1,8 @@
 """One job's checkpoints, as one attempt sees them."""
 
+import threading
 import time
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 
@@ -26,15 +27,16 @@ from lightning_preempt._io.shards import RankShards
 from lightning_preempt._log import log
 from lightning_preempt._manager.access import check_access, check_new_job
 from lightning_preempt._manager.committer import Committer, FilesAtBoundary, SyncedFiles
+from lightning_preempt._manager.liveness import whereabouts
 from lightning_preempt._manager.progress import lack_of_progress
 from lightning_preempt._manager.status import AttemptStatus
-from lightning_preempt._processes import Process
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._settings import Settings
 from lightning_preempt._store.history import History
-from lightning_preempt._store.job import AttemptEnd, AttemptStart, Job
+from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import AttemptTotals, Summary
 from lightning_preempt._store.names import Attempt, CheckpointName
+from lightning_preempt._store.records import AttemptEnd, AttemptStart, Beat, ErrorRecord
 from lightning_preempt._store.store import Store
 from lightning_preempt._store.unexpanded import refuse_unexpanded
 from lightning_preempt._store.urls import scheme_of
@@ -60,10 +62,13 @@ class CheckpointManager:
         self.last_summary: Summary = {}  # Of the checkpoint that was loaded.
         self.has_discarded = False
         self._has_warned_of_code = False
-        self._has_warned_of_progress = False
+        self.makes_no_progress = False  # On rank 0: the attempts before this one were in vain.
         self._launch: str | None = None  # Rank 0's record, until the claim.
+        self._launch_lock = threading.Lock()  # Or a heartbeat could bring back that record.
+        self._has_claimed = False
         self._committer: Committer | None = None  # On rank 0.
-        self._bytes = 0  # Of this rank's share in the latest save.
+        self.own_bytes = 0  # Of this rank's share in the latest save.
+        self.committed_bytes = 0  # On rank 0, of the whole of the latest commit.
         self._deferred: DeferredCopy | None = None
         self._may_defer = True
         try:
@@ -94,7 +99,7 @@ class CheckpointManager:
             history = job.look_further(job.glance(), self.fit)
             if not (history.attempts or history.launches):
                 check_new_job(job.store, settings)
-            self._launch = self._launch or job.record_launch(self.fit)
+            self._launch = self._launch or job.record_launch(self.fit, whereabouts())
             self._report_progress(history)  # Now, since a crash loop may end in the load.
             return history
 
@@ -125,10 +130,20 @@ class CheckpointManager:
 
     def withdraw(self) -> None:
         """For a launch that ends in good order without a claim, and so is no sign of a crash loop."""
-        if launch := self._launch:
+        with self._launch_lock:
+            launch = self._launch
             self._launch = None
-            with suppress(StoreError):
-                Job(self.job.store.with_short_timeouts()).forget_launches([launch])
+        self._forget([launch] if launch else [])
+
+    def forget_failures(self) -> None:
+        """For a launch that succeeds with nothing to commit."""
+        self._forget(self.search.history.failures if self._ranks.rank == 0 else [])
+
+    def beat(self, figures: Beat) -> None:
+        """For rank 0, on any thread."""
+        with self._launch_lock:
+            if of := (self.attempt if self._has_claimed else self._launch):
+                Job(self.job.store.for_heartbeat()).beat(of, {**figures, **whereabouts()})
 
     def claim(self, record: AttemptStart, files: SyncedFiles | None = None, *, is_first_fit: bool = True) -> None:
         """Makes this the training's newest attempt. Older ones that are still alive stop at their next save."""
@@ -142,11 +157,10 @@ class CheckpointManager:
                 attempt = replace(attempt, line=self.search.history.line)
             claim: AttemptStart = {
                 **record,
-                "time": time.time(),
+                **whereabouts(),
                 "from": str(self.search.name) if self.search.name else None,
                 "from_summary": self.last_summary,
                 "ranks": self._ranks.size,
-                "process": Process.this(),
             }
             job.claim(attempt, self.fit, claim)
             if self.search.history.unmarked:
@@ -157,6 +171,7 @@ class CheckpointManager:
             return attempt, history.next_sequence()
 
         self.attempt, self._sequence = self._ranks.on_first(write_claim)
+        self._has_claimed = True
         self.job.store.pin()
 
     def save(
@@ -174,7 +189,7 @@ class CheckpointManager:
             self._has_warned_of_code = True
             objects = "; ".join(f"{place} is a {kind}" for place, kind in list(shards.needs_code.items())[:5])
             log.warning(f"A resume will be refused, as it would run code from the store: {objects}. {SAFE_LOAD_FIX}")
-        self._bytes = sum(len(shard.data) for shard in shards.shards.values())
+        self.own_bytes = sum(len(shard.data) for shard in shards.shards.values())
         files = self._committer.files.capture() if self._committer and self._committer.files else None
         self._status_before = self.status()
         self._sequence += bool(self.pending and self.pending.status().has_ended)
@@ -212,7 +227,7 @@ class CheckpointManager:
     def seconds_to_store(self, size: int) -> float:
         """At the pace of the last commit. A small save says little about that."""
         seconds = self.status().upload_seconds
-        return size / (self._bytes / seconds if seconds > 1 and self._bytes else _ASSUMED_BYTES_PER_SECOND)
+        return size / (self.own_bytes / seconds if seconds > 1 and self.own_bytes else _ASSUMED_BYTES_PER_SECOND)
 
     def status(self) -> AttemptStatus:
         return self._status_before.after(self.pending.status(), self.name) if self.pending else self._status_before
@@ -250,6 +265,13 @@ class CheckpointManager:
             with suppress(StoreError):  # Without it, `status` estimates.
                 Job(self.job.store.with_short_timeouts()).record_end(self.attempt, record)
 
+    def record_error(self, record: ErrorRecord, *, is_of_settings: bool = False) -> None:
+        """Settings that are refused make no job of a folder that was none."""
+        job = Job(self.job.store.with_short_timeouts())
+        with suppress(StoreError):
+            if self._has_claimed or not is_of_settings or job.recorded_attempts():
+                job.record_error(self.attempt if self._has_claimed else None, {**record, **whereabouts()})
+
     def close(self, seconds: float) -> None:
         """Gives the upload in flight `seconds` to finish."""
         try:
@@ -265,11 +287,15 @@ class CheckpointManager:
             self._io.release()
             self.await_pruning(_PRUNING_SECONDS)
 
+    def _forget(self, records: Sequence[str]) -> None:
+        with suppress(StoreError):
+            Job(self.job.store.with_short_timeouts()).forget_launches(records)
+
     def _report_progress(self, history: History, passed_over: Collection[CheckpointName] = ()) -> None:
-        if self._ranks.rank == 0 and not self._has_warned_of_progress:
+        if self._ranks.rank == 0 and not self.makes_no_progress:
             with suppress(StoreError):
                 if warning := lack_of_progress(self.job, history, self.fit, passed_over):
-                    self._has_warned_of_progress = True
+                    self.makes_no_progress = True
                     log.warning(warning)
 
     # The rest runs in the background.
@@ -290,6 +316,7 @@ class CheckpointManager:
         try:
             with self._io.upload(shards, self.job.folder(name), summary, save) as manifest:
                 if committer and manifest:
+                    self.committed_bytes = sum(file.size for file in manifest.files.values())
                     committer.before_commit(save, name, manifest, files)
         except Exception as error:
             failure = error if isinstance(error, PreemptError) else StoreError(f"Lost touch with a rank: {error!r}")

@@ -4,6 +4,8 @@ import math
 import time
 from dataclasses import dataclass
 
+from rich.filesize import decimal
+
 from lightning_preempt._durations import format_duration
 from lightning_preempt._log import log
 from lightning_preempt._manager.status import AttemptStatus
@@ -99,7 +101,6 @@ class SavePolicy:
         self._last_save_at = time.monotonic()
         self._stall_seconds = stall_seconds
         self._saves = self._saves + 1
-        self._saving_seconds = self._saving_seconds + stall_seconds
         self._last_step_at = self._last_save_at
         self._is_uploading = True
         if step is not None:
@@ -108,16 +109,27 @@ class SavePolicy:
     def note_fence(self, seconds: float) -> None:
         """The optimizer's step has waited this long for the rest of the copy."""
         self._stall_seconds = self._stall_seconds + seconds
-        self._saving_seconds = self._saving_seconds + seconds
-        self._last_step_at += seconds
+        self.note_held_up(seconds)
 
-    def note_status(self, status: AttemptStatus) -> dict[str, float] | None:
-        """For rank 0. After a new commit, returns its figures for the loggers."""
+    def note_held_up(self, seconds: float) -> None:
+        """Training has waited this long for a copy, for an upload or for pruning."""
+        self._saving_seconds = self._saving_seconds + seconds
+        self._last_step_at = min(self._last_step_at + seconds, time.monotonic())
+
+    @property
+    def stall_seconds(self) -> float:
+        """Of the latest save."""
+        return self._stall_seconds
+
+    def note_status(self, status: AttemptStatus, size: int, own_size: int) -> dict[str, float] | None:
+        """For rank 0. After a new commit, returns its figures for the loggers. The sizes are in bytes."""
         if not status.committed or status.committed is self._last_commit or status.is_saving:
             return None
         durable_seconds = self._stall_seconds + status.upload_seconds
         # Of the checkpoint that this one replaced: the most work that a kill could have cost.
         age = self._last_save_at + status.upload_seconds - self._last_committed_at
+        if not self._last_commit:
+            self._report_first(size, own_size, durable_seconds)
         self._last_commit = status.committed
         self._last_committed_at = self._last_save_at
         if self._notice and durable_seconds > self._notice[0]:
@@ -127,16 +139,26 @@ class SavePolicy:
                 "the last regular save."
             )
             self._notice = None
-        if self._is_automatic:
-            self._adapt(status.upload_seconds)
-        return {"stall_seconds": self._stall_seconds, "durable_seconds": durable_seconds, "checkpoint_age_seconds": age}
-
-    def _adapt(self, upload_seconds: float) -> None:
-        lifetime = seconds_between_preemptions(self.trained_seconds, self._attempts)
         lost = slowdown(self._busy.seconds, self._busy.steps, self._idle.seconds, self._idle.steps)
-        cost = self._stall_seconds + min(lost, upload_seconds)
+        lost = min(lost, status.upload_seconds)
+        self._saving_seconds += lost
         self._idle = _Pace()
         self._busy = _Pace()
+        if self._is_automatic:
+            self._adapt(self._stall_seconds + lost, status.upload_seconds)
+        return {"stall_seconds": self._stall_seconds, "durable_seconds": durable_seconds, "checkpoint_age_seconds": age}
+
+    def _report_first(self, size: int, own_size: int, seconds: float) -> None:
+        fits = ""
+        if self._notice and seconds <= self._notice[0]:
+            fits = f" That fits the {format_duration(self._notice[0])} that {self._notice[1]} allows after a signal."
+        log.info(
+            f"The first save took {format_duration(seconds)} for {decimal(size)}, at {decimal(int(size / seconds))}/s, "
+            f"and holds {decimal(own_size)} of host memory on this rank.{fits}"
+        )
+
+    def _adapt(self, cost: float, upload_seconds: float) -> None:
+        lifetime = seconds_between_preemptions(self.trained_seconds, self._attempts)
         self._interval = automatic_interval(cost, upload_seconds, lifetime)
         if not 0.5 < self._announced_interval / self._interval < 2:
             self._announced_interval = self._interval

@@ -92,6 +92,14 @@ def scheduled_job() -> str | None:
     return found.value if found else None
 
 
+def describe_scheduled_job() -> str | None:
+    """Such as "SLURM 8841"."""
+    environment = _environment()
+    found = next((each for each in _PLATFORMS if each.key in environment and each.name != "torchrun"), None)
+    task = found and _task(found, environment)
+    return found and f"{found.name} {environment[found.key]}" + (f"_{task}" if task else "")
+
+
 def folder_name(key: str) -> str:
     """A plain key is its own name. Any other gets one with "=" in it, which no plain key has."""
     if _PLAIN.fullmatch(key):

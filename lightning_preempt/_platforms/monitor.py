@@ -3,8 +3,10 @@
 import enum
 import math
 import signal
+import threading
 import time
 
+from lightning_preempt._log import log
 from lightning_preempt._platforms import schedulers
 from lightning_preempt._platforms.notices import Poller
 from lightning_preempt._platforms.signals import Signals, unclaimed
@@ -15,9 +17,10 @@ class PreemptionLevel(enum.IntEnum):
 
     NONE = 0
     SAVE = 1
-    REQUEUE = 2
-    INTERRUPT = 3  # Ctrl+C. The job saves, and then raises KeyboardInterrupt as it would have.
-    STOP = 4  # Outranks REQUEUE, because `scancel` sends SIGTERM and must not be undone.
+    TIME_UP = 2  # The job is about to reach its time limit. From here on, it saves and exits.
+    REQUEUE = 3
+    INTERRUPT = 4  # Ctrl+C. The job saves, and then raises KeyboardInterrupt as it would have.
+    STOP = 5  # Outranks REQUEUE, because `scancel` sends SIGTERM and must not be undone.
 
 
 class PreemptionMonitor:
@@ -31,6 +34,7 @@ class PreemptionMonitor:
         self._notices_saved = 0
         self._heard = PreemptionLevel.NONE
         self._heard_at = math.inf
+        self._untold = threading.Lock()
 
     def listen(self, requeue_signal: int | None) -> None:
         self._requeue_signal = requeue_signal
@@ -59,9 +63,17 @@ class PreemptionMonitor:
         return max(PreemptionLevel.SAVE if is_save_wanted else PreemptionLevel.NONE, self._heard)
 
     def hear(self, level: PreemptionLevel) -> None:
-        """Another rank has had a signal."""
+        """Another rank has had a signal, or the time is up."""
         self._heard = max(level, self._heard)
-        self._heard_at = min(time.monotonic(), self._heard_at)
+        if level > PreemptionLevel.TIME_UP:
+            self._heard_at = min(time.monotonic(), self._heard_at)
+
+    def tell_of_signal(self, plan: str) -> None:
+        """Once, from whichever thread comes first. Ctrl+C has its answer from the handler."""
+        if self.level() in (PreemptionLevel.REQUEUE, PreemptionLevel.STOP) and self._untold.acquire(blocking=False):
+            own = [each for each in (*self._stop_signals, self._requeue_signal) if self.signals.has_received(each)]
+            what = f"Got {signal.Signals(own[0]).name}" if own and own[0] else "Another rank has got a signal"
+            log.warning(f"{what}. {plan}")
 
     def note_save(self) -> None:
         self._notices_saved = self.poller.count if self.poller else 0

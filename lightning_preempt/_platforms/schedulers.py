@@ -102,6 +102,27 @@ def is_preempted_by_slurm() -> bool:
     return False
 
 
+def time_limit() -> float | None:
+    """When SLURM will end this job, as a Unix time. It is asked, since a limit can be changed."""
+    with suppress(OSError, subprocess.SubprocessError, KeyError):
+        end = _show("job", os.environ["SLURM_JOB_ID"])["EndTime"]
+        return float(end) if end.isdecimal() else None
+    return time_limit_at_start()
+
+
+def time_limit_at_start() -> float | None:
+    """From SLURM 23.02 on."""
+    end = os.environ.get("SLURM_JOB_END_TIME", "").strip()
+    return float(end) if end.isdecimal() else None
+
+
+def can_requeue() -> bool:
+    with suppress(OSError, subprocess.SubprocessError, KeyError):
+        job = _show("job", os.environ["SLURM_JOB_ID"])
+        return job["Requeue"] == job["BatchFlag"] == "1"
+    return False
+
+
 def requeue() -> None:
     job = os.environ.get("SLURM_JOB_ID", "")
     if "SLURM_ARRAY_JOB_ID" in os.environ:
@@ -124,7 +145,12 @@ def _show(kind: str, name: str) -> dict[str, str]:
 def _scontrol(*words: str, seconds: float) -> "subprocess.CompletedProcess[str]":
     """In a session of its own, because a requeue makes SLURM signal this job's process group."""
     return subprocess.run(
-        ["scontrol", *words], capture_output=True, errors="replace", timeout=seconds, start_new_session=True
+        ["scontrol", *words],
+        capture_output=True,
+        errors="replace",
+        timeout=seconds,
+        start_new_session=True,
+        env={**os.environ, "SLURM_TIME_FORMAT": "%s"},
     )
 
 

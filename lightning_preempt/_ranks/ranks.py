@@ -149,6 +149,16 @@ class Ranks:
         """The latest message, if there is one."""
         return self._mailbox.get([topic])[0] if self.size > 1 and self._mailbox.has(topic) else None
 
+    def count(self, counter: str, amount: int) -> int:
+        """Adds to a counter that all ranks share, and returns it. Only where there are several."""
+        return self._mailbox.add(counter, amount)
+
+    def is_first_to(self, topic: str) -> bool:
+        """True on one rank at most. Once the mailbox has gone, that can only be rank 0."""
+        with suppress(RuntimeError):
+            return self.size == 1 or self.count(topic, 1) == 1
+        return self.rank == 0
+
     def _await(self, counter: str, count: int, seconds: float | None) -> None:
         awaited = [0] if self.rank else range(1, self.size)
         self._peers.wait(lambda: self._mailbox.add(counter) >= count, awaited, seconds)

@@ -2,15 +2,18 @@
 
 import math
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import NamedTuple
 
 import torch
 
+from lightning_preempt import _activity
 from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import PreemptError
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import RETRY_SECONDS, SavePolicy
+from lightning_preempt._manager.status import AttemptStatus
 from lightning_preempt._platforms.monitor import PreemptionLevel, PreemptionMonitor
 from lightning_preempt._ranks.ranks import LONG_WAIT_SECONDS, Ranks
 from lightning_preempt._session.decision import Action, Agreement, Occasion, decide
@@ -21,6 +24,7 @@ from lightning_preempt._session.state import TrainingState
 from lightning_preempt._session.training import Boundary, BoundaryKind
 from lightning_preempt._store.manifest import Summary
 from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._values.arrays import is_array
 
 LONG_VALIDATION_SECONDS = 30.0  # One that lasts this long gets a checkpoint, due or not.
 DUE_VALIDATION_SECONDS = 2.0  # And one that lasts this long, where a save is due.
@@ -28,6 +32,7 @@ SLOW_STEP_SECONDS = 1.0
 WINDOW_PATIENCE_SECONDS = 1.0  # A signal always waits this long for an accumulation window to end.
 _POLL_SECONDS = 0.05
 _UNKNOWN_SECONDS = 1e9
+_OUTCOMES = {PreemptionLevel.INTERRUPT: "interrupted", PreemptionLevel.TIME_UP: "out of time"}
 
 
 class Stop(NamedTuple):
@@ -59,6 +64,8 @@ class RunningAttempt:
         self._ranks = ranks
         self._monitor = monitor
         self._patience_seconds = min(WINDOW_PATIENCE_SECONDS, (grace_seconds or math.inf) / 4)
+        parameters = state.training.model.parameters().values()
+        self._assumed_bytes = 3 * sum(_own_bytes(each) for each in parameters if is_array(each))  # With Adam's state.
         self._places = Places()
         self._saved_place = 0
         self._unfollowed: list[CheckpointName] = []  # Saves since the last batch.
@@ -72,6 +79,7 @@ class RunningAttempt:
         self._has_recorded_end = False
 
     def on_boundary(self, where: Boundary) -> Stop | None:
+        _activity.note()
         self._arrive(where)
         occasion = _occasion(where)
         stop = self._meet_and_act(occasion) if self._is_meeting(occasion, can_save=where.can_save) else None
@@ -88,9 +96,28 @@ class RunningAttempt:
         self._ranks.skip_to(self._places.end_of_window)
 
     def before_update(self) -> None:
+        _activity.note()
         began = time.monotonic()
         if self.manager.fence():
             self.policy.note_fence(time.monotonic() - began)
+
+    def tell_of_signal(self) -> None:
+        """Any thread may call this."""
+        if self._ranks.rank == 0:
+            self._monitor.tell_of_signal("The job saves after this step, and exits.")
+
+    def log_commit(self, status: AttemptStatus) -> None:
+        """Gives the loggers the figures of the newest commit, once."""
+        manager = self.manager
+        if self._ranks.rank == 0:
+            figures = self.policy.note_status(status, manager.committed_bytes, manager.own_bytes)
+            if figures:
+                self._training.log_metrics({f"preempt/{name}": value for name, value in figures.items()})
+
+    def seconds_to_stop(self) -> float:
+        """From a signal to its commit, by the last step and the last save. Any thread may call this."""
+        upload = self.manager.status().upload_seconds or self.manager.seconds_to_store(self._assumed_bytes)
+        return self.policy.last_step_seconds + self.policy.stall_seconds + upload
 
     def record_end(self, outcome: str) -> None:
         if not self._has_recorded_end:
@@ -100,7 +127,7 @@ class RunningAttempt:
     def record_preemption(self) -> str:
         """Returns the message to exit with."""
         self._note_preemption(self._monitor.level())
-        self.record_end("interrupted" if self._monitor.level() is PreemptionLevel.INTERRUPT else "preempted")
+        self.record_end(_OUTCOMES.get(self._monitor.level(), "preempted"))
         status = self.manager.status()
         newest = (
             f"Step {status.committed.step} is committed." if status.committed else "This attempt has committed nothing."
@@ -163,20 +190,21 @@ class RunningAttempt:
         began = time.monotonic()
         has_made_last_save = False
         while True:
+            _activity.note()
             waited_ms = int(1000 * (time.monotonic() - began))
             mine = self._own_view(occasion)._replace(waited_ms=waited_ms, has_made_last_save=has_made_last_save)
             agreed = Agreement(*self._ranks.maximum(mine))
             self._note_preemption(agreed.level)
             if agreed.must_stop:
                 self._monitor.hear(PreemptionLevel(agreed.level))
+                self.tell_of_signal()
             match decide(agreed):
                 case Action.WAIT:
-                    if not self.manager.is_saving and self.manager.await_pruning(_POLL_SECONDS):
-                        time.sleep(_POLL_SECONDS)
-                    self.manager.wait(_POLL_SECONDS)
+                    self._wait_a_moment()
                     continue
                 case Action.CANCEL:
-                    self.manager.cancel()
+                    with self._held_up():
+                        self.manager.cancel()
                     continue
                 case Action.SAVE_LAST:
                     self._save(agreed)()
@@ -203,6 +231,21 @@ class RunningAttempt:
                     raise self._failure(agreed)
             return None
 
+    def _wait_a_moment(self) -> None:
+        with self._held_up():
+            if self.manager.is_saving:
+                self.manager.wait(_POLL_SECONDS)
+            elif self.manager.await_pruning(0):
+                time.sleep(_POLL_SECONDS)
+            else:
+                self.manager.await_pruning(_POLL_SECONDS)
+
+    @contextmanager
+    def _held_up(self) -> Iterator[None]:
+        began = time.monotonic()
+        yield
+        self.policy.note_held_up(time.monotonic() - began)
+
     @gc_paused()
     def _save(self, agreed: Agreement, *, is_routine: bool = False) -> Callable[[], None]:
         """Captures and copies the state. Calling the result starts the upload."""
@@ -220,6 +263,7 @@ class RunningAttempt:
         parameters = self._training.model.parameters().values()
         pending = self.manager.save(state, summary, parameters, defer=is_routine and not hooks.may_disturb_training)
         stall_seconds = time.monotonic() - began
+        self.policy.note_held_up(stall_seconds)
         is_before_batch = agreed.occasion in (Occasion.STEP, Occasion.WINDOW)
 
         def start_upload() -> None:
@@ -237,7 +281,7 @@ class RunningAttempt:
         pending = self.manager.pending
         level = self._monitor.level()
         if pending and level:
-            pending.hurry(is_urgent=level >= PreemptionLevel.REQUEUE)
+            pending.hurry(is_urgent=level >= PreemptionLevel.TIME_UP)
 
     def _note_preemption(self, level: int) -> None:
         if level not in (PreemptionLevel.NONE, PreemptionLevel.INTERRUPT) and not self._has_noted_preemption:
@@ -248,9 +292,7 @@ class RunningAttempt:
         status = self.manager.status()
         has_failed = status.failure is not None
         is_first = self._ranks.rank == 0
-        figures = self.policy.note_status(status) if is_first else None
-        if figures:
-            self._training.log_metrics({f"preempt/{name}": value for name, value in figures.items()})
+        self.log_commit(status)
         step = self._training.step
         return Agreement(
             occasion=occasion,
@@ -275,7 +317,7 @@ class RunningAttempt:
 
     def _is_overdue(self) -> bool:
         """Whether a save now, with the gradients, would be committed sooner than one at the window's end."""
-        if self._monitor.level() < PreemptionLevel.REQUEUE:
+        if self._monitor.level() < PreemptionLevel.TIME_UP:
             return False
         gradients = (each.grad for each in self._training.model.parameters().values() if each.grad is not None)
         size = sum(map(_own_bytes, gradients))

@@ -18,9 +18,10 @@ from lightning_preempt._session.identity import Identity, shortened
 from lightning_preempt._settings import Settings
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.history import History
-from lightning_preempt._store.job import AttemptStart, Job
+from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import Summary, has_diverged
 from lightning_preempt._store.names import Attempt
+from lightning_preempt._store.records import AttemptStart
 from lightning_preempt._store.store import PARALLEL_REQUESTS, Store
 from lightning_preempt._store.threads import in_parallel
 

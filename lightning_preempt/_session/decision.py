@@ -44,7 +44,7 @@ class Agreement(NamedTuple):
 
     @property
     def must_stop(self) -> bool:
-        return self.level >= PreemptionLevel.REQUEUE
+        return self.level >= PreemptionLevel.TIME_UP
 
     @property
     def is_news(self) -> bool:

@@ -4,15 +4,15 @@ import time
 from contextlib import AbstractContextManager, ExitStack
 from dataclasses import replace
 from functools import cached_property
-from typing import Literal
+from typing import Literal, cast
 
+from lightning_preempt import _activity
 from lightning_preempt._artifacts.restorer import ArtifactRestorer
 from lightning_preempt._errors import PreemptError, SupersededError
 from lightning_preempt._io.keys import KEY
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._log import listed, log
-from lightning_preempt._manager.liveness import Heartbeat
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._manager.policy import SavePolicy, SaveRequest
 from lightning_preempt._platforms import notices, schedulers
@@ -21,6 +21,7 @@ from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._session import messages
 from lightning_preempt._session.attempt import RunningAttempt
 from lightning_preempt._session.identity import run_conditions, shortened
+from lightning_preempt._session.reporter import Reporter
 from lightning_preempt._session.rerun import Rerun
 from lightning_preempt._session.resume_check import ResumeCheck
 from lightning_preempt._session.safety_net import SafetyNet
@@ -31,9 +32,10 @@ from lightning_preempt._session.warm_start import load_if_ours
 from lightning_preempt._settings import Settings
 from lightning_preempt._state.description import Edit
 from lightning_preempt._state.splits import Splits
-from lightning_preempt._store.job import AttemptStart, Job
+from lightning_preempt._store.job import Job
 from lightning_preempt._store.manifest import Summary
 from lightning_preempt._store.names import CheckpointName
+from lightning_preempt._store.records import AttemptStart, Beat
 from lightning_preempt._store.store import Store
 from lightning_preempt._values.objects import ScriptClasses
 
@@ -68,7 +70,7 @@ class Session:
         self._summary: Summary = {}  # Of the checkpoint that is resumed.
         self._classes: ScriptClasses | None = None  # During the resume.
         self._safety_net: SafetyNet | None = None
-        self._heartbeat: Heartbeat | None = None  # On rank 0.
+        self._reporter: Reporter | None = None
         self._cloud = notices.choose_cloud(settings.notices)
         self.monitor = PreemptionMonitor(self._cloud if launcher.is_first_on_machine else None)
         self.supervisor = Supervisor(settings, ranks, self.monitor, launcher)
@@ -82,11 +84,20 @@ class Session:
         assert self._manager is not None
         return self._manager
 
+    @property
+    def reporter(self) -> Reporter:
+        assert self._reporter is not None
+        return self._reporter
+
     def open(self) -> None:
         """Checks that the job's store works. Rank 0 decides the ID: a launcher may not hand it to the others."""
         self.settings = replace(self.settings, job_id=self._ranks.on_first(lambda: self.settings.job_id))
         self._io.connect(self._ranks)
         self._manager = CheckpointManager(self.settings, self._io, self._ranks)
+        self._reporter = Reporter(
+            self._manager, self._ranks, self.supervisor.hangs, self.settings.storage_options, self._training.secrets()
+        )
+        self.supervisor.reporter = self._reporter
 
     def has_earlier_attempt(self) -> bool:
         """For rank 0. One under the ID that an earlier version gave the job counts too."""
@@ -108,7 +119,7 @@ class Session:
         rerun = self._rerun = Rerun(training, self.settings, self._conditions, ranks)
         if rerun.settings.job_url != self.settings.job_url:
             self.manager.job.store.delete_if_empty()
-            self._manager = CheckpointManager(rerun.settings, self._io, ranks)
+            self._manager = self.reporter.manager = CheckpointManager(rerun.settings, self._io, ranks)
         settings = self.settings = rerun.settings
         manager = self.manager
         self._classes = training.classes()
@@ -181,6 +192,7 @@ class Session:
             self._claim(report, edits)
         elif self._summary and ranks.rank == 0:
             messages.report_nothing_to_train(self.settings)
+            self.manager.forget_failures()
 
     def boundary(self, where: Boundary) -> None:
         """Saves if that is due. After a preemption, it raises `SystemExit`."""
@@ -202,6 +214,7 @@ class Session:
 
     def stop_if_preempted(self) -> None:
         """Between two batches of a validation."""
+        _activity.note()
         self.supervisor.stop_if_nothing_is_unsaved()
 
     def note_cut_short(self) -> None:
@@ -212,10 +225,11 @@ class Session:
         self._save_request.is_open = True
 
     def close(self, error: BaseException | None) -> None:
-        if self._heartbeat and error:
-            self._heartbeat.stop()
-        elif self._heartbeat:
-            self._heartbeat.is_lingering = True
+        is_preempted = self.supervisor.is_stopping or self.monitor.level() is PreemptionLevel.STOP
+        if self._reporter:
+            if isinstance(error, Exception) and not (is_preempted or isinstance(error, SupersededError)):
+                self._reporter.note_error(error)
+            self._reporter.close(has_finished=error is None)
         self._cleanup.close()
         if self._manager and isinstance(error, PreemptError | KeyboardInterrupt | None):
             self._manager.withdraw()
@@ -223,8 +237,8 @@ class Session:
             self._safety_net.note(error, self._training.step, self.manager.status().committed)
         if self.attempt and error:
             self._rerun.note_failure(error)
-            # The type alone, since a message may hold a secret.
-            self.attempt.record_end(_OUTCOMES.get(type(error), f"failed with {type(error).__name__}"))
+            failed = "preempted" if is_preempted else f"failed with {type(error).__name__}"
+            self.attempt.record_end(_OUTCOMES.get(type(error), failed))
         if isinstance(error, SystemExit | KeyboardInterrupt):
             return
         if self.monitor.level() is PreemptionLevel.INTERRUPT:
@@ -278,7 +292,6 @@ class Session:
         files = self._artifacts.uploader(manager.job) if ranks.rank == 0 else None
         manager.claim(record, files, is_first_fit=rerun.now["place"]["after"] is None)
         self._cleanup.callback(lambda: manager.close(0 if self.monitor.signals.is_impatient else UPLOAD_GRACE_SECONDS))
-        self._heartbeat = Heartbeat(manager.job, manager.attempt) if ranks.rank == 0 else None
         rerun.note_claim()
         grace_seconds = settings.grace_seconds
         notice = (grace_seconds, "grace_period") if grace_seconds else schedulers.shortest_notice(self._cloud)
@@ -288,6 +301,7 @@ class Session:
         check = ResumeCheck(training.recorder, training.choices(), manager.job, manager.attempt, ranks)
         self.attempt = RunningAttempt(self._state, manager, policy, check, ranks, self.monitor, grace_seconds)
         self.supervisor.attempt = self.attempt
+        self.reporter.figures = lambda: cast(Beat, {"step": training.step, **policy.totals()})
         self._cleanup.callback(self.attempt.close)
         if report and manager.search.name:
             check.expect(

@@ -51,7 +51,8 @@ class Farewell:
         waited = format_duration(max(seconds for _, seconds in reports))
         level = max(each for each, _ in reports)
         leaving = "Leaving" if level is PreemptionLevel.INTERRUPT else f"Exiting with {self._exit_code}"
-        log.warning(f"{message} {leaving}, {waited} after the signal.")
+        when = "before the time limit" if level is PreemptionLevel.TIME_UP else f"{waited} after the signal"
+        log.warning(f"{message} {leaving}, {when}.")
         if level is PreemptionLevel.REQUEUE or (level is PreemptionLevel.STOP and schedulers.is_preempted_by_slurm()):
             schedulers.requeue()
         with suppress(RuntimeError):

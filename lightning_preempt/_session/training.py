@@ -171,6 +171,10 @@ class Training(abc.ABC):
     def artifact_sources(self) -> dict[str, ArtifactSource]:
         return {}
 
+    def secrets(self) -> list[str]:
+        """Those among its hyperparameters."""
+        return []
+
     def tracker_runs(self) -> dict[str, str]:
         return {}
 

@@ -63,7 +63,15 @@ class ChunkStore:
     def holds(self, file: SyncedFile) -> bool:
         return sum(self._sizes.get(chunk, 0) for chunk in file.chunks) == file.size
 
-    def put(self, read: Read, size: int, earlier: SyncedFile | None = None, *, is_private: bool = False) -> SyncedFile:
+    def put(
+        self,
+        read: Read,
+        size: int,
+        earlier: SyncedFile | None = None,
+        *,
+        is_private: bool = False,
+        advance: Callable[[int], None] = lambda size: None,
+    ) -> SyncedFile:
         """A chunk that is stored already is not uploaded again. Of a file that has grown, only the new end is."""
 
         def put_chunk(place: tuple[int, int]) -> str:
@@ -79,6 +87,7 @@ class ChunkStore:
                     (self._store.put_private if is_private else self._store.put)(name, data)
                     self._sizes[name] = len(data)
                     self._stored[digest] = name
+            advance(len(data))
             return name
 
         cuts = sorted({*range(0, size, CHUNK_BYTES), *_cuts_at_end(read, size, earlier), size})
@@ -116,9 +125,6 @@ class ChunkStore:
         finally:
             with suppress(FileNotFoundError):
                 os.remove(partial)
-
-    def size(self) -> int:
-        return sum(self._store.list().values())
 
     def stored_by(self, is_chosen: Callable[[Attempt], bool]) -> set[str]:
         owners = {chunk: names.chunk_owner(chunk) for chunk in self._store.list()}

@@ -2,7 +2,6 @@
 
 import enum
 import errno
-import os
 import re
 import time
 from collections.abc import Iterator, Mapping
@@ -11,6 +10,7 @@ from email.utils import parsedate_to_datetime
 from typing import Any
 
 from lightning_preempt._log import printable
+from lightning_preempt._secrets import redacted
 
 
 class Failure(enum.Enum):
@@ -46,10 +46,6 @@ _NO_CREDENTIALS = re.compile("NoCredentials|Credential(Retrieval|Unavailable)|Me
 _BUSY_TEXT = re.compile(r"ServerBusy|SlowDown|TooManyRequests|reduce your request rate|^(503|429)\b")
 _BUGS = (TypeError, AttributeError, NameError, LookupError, AssertionError, NotImplementedError, ImportError)
 _MAX_RETRY_AFTER_SECONDS = 120.0
-_SECRET_NAME = re.compile("key|secret|token|passw|credential|connection_string|sig", re.IGNORECASE)
-_SECRET_IN_TEXT = re.compile(
-    r"((?:sig|signature|accountkey|credential|token|password)(?:=|%3D)|Bearer )[^&;\s'\"]+", re.IGNORECASE
-)
 _CREDENTIALS = {
     "azure": "Set AZURE_STORAGE_CONNECTION_STRING, or AZURE_STORAGE_ACCOUNT_NAME with a key or an identity",
     "gcs": "Set GOOGLE_APPLICATION_CREDENTIALS",
@@ -110,11 +106,7 @@ def describe(error: BaseException, storage_options: Mapping[str, object]) -> str
     """One line about `error` that is safe to log."""
     if isinstance(error, TimeoutError) and not str(error):
         return "no answer in time"
-    text = str(error)
-    clouds_variables = {k: v for k, v in os.environ.items() if k.startswith(("AZURE_", "AWS_", "FSSPEC_"))}
-    for secret in sorted({*_secrets(storage_options), *_secrets(clouds_variables)}, key=len, reverse=True):
-        text = text.replace(secret, "***")
-    text = _SECRET_IN_TEXT.sub(r"\1***", text)
+    text = redacted(str(error), storage_options)
     return printable(f"{type(error).__name__}: {text.strip().partition(chr(10))[0][:300]}")
 
 
@@ -143,11 +135,3 @@ def _is_denial(error: BaseException) -> bool:
         or bool(re.search(r"\((InvalidToken|TokenRefreshRequired)\)|\(400\) when calling the Head", str(error)))
         or str(error).startswith("Forbidden")  # gcsfs raises a bare OSError for a 403.
     )
-
-
-def _secrets(options: Mapping[str, object]) -> Iterator[str]:
-    for name, value in options.items():
-        if isinstance(value, Mapping):
-            yield from _secrets(value)
-        elif isinstance(value, str) and len(value) > 5 and _SECRET_NAME.search(str(name)):
-            yield value

@@ -19,6 +19,7 @@ class History:
     labels: list[Label]
     unmarked: frozenset[CheckpointName] = frozenset()  # Those of `lacking_markers` whose manifest is whole.
     unlisted: frozenset[CheckpointName] = frozenset()  # Folders of which only the name is known.
+    failures: tuple[str, ...] = ()  # The records of launches that have ended with an error.
 
     @classmethod
     def parse(cls, checkpoints: Mapping[str, int], attempts: Collection[str]) -> "History":
@@ -30,7 +31,8 @@ class History:
                 files.setdefault(name, {})[file] = size
         recorded = filter(None, (Attempt.parse(key.removesuffix(".json")) for key in attempts))
         labels = sorted(filter(None, map(Label.parse, attempts)), key=lambda label: label.attempt)
-        return cls(files, sorted(recorded), list(filter(names.is_launch, attempts)), labels)
+        launches = list(filter(names.is_launch, attempts))
+        return cls(files, sorted(recorded), launches, labels, failures=tuple(filter(names.is_failure, attempts)))
 
     @cached_property
     def committed(self) -> list[CheckpointName]:

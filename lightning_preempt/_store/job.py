@@ -7,7 +7,7 @@ import time
 from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from typing import Any, NamedTuple, TypedDict, TypeVar
+from typing import NamedTuple, TypeVar
 
 import msgspec
 
@@ -17,15 +17,22 @@ from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.fingerprints import FingerprintStore
 from lightning_preempt._store.history import History
 from lightning_preempt._store.manifest import (
-    AttemptTotals,
     Manifest,
-    Summary,
     SyncedFolders,
     chunks_in,
     decode_synced,
     encode_synced,
 )
 from lightning_preempt._store.names import Attempt, CheckpointName, Label
+from lightning_preempt._store.records import (
+    AttemptCheck,
+    AttemptEnd,
+    AttemptStart,
+    Beat,
+    ErrorRecord,
+    Records,
+    Whereabouts,
+)
 from lightning_preempt._store.store import PARALLEL_REQUESTS, MissingObjectError, Store
 from lightning_preempt._store.threads import in_parallel
 
@@ -46,40 +53,6 @@ class _RetentionInfo(NamedTuple):
         return cls(is_whole and manifest.is_finite, manifest.chunks, is_milestone=is_milestone, bad_buffers=bad_buffers)
 
 
-class AttemptEnd(AttemptTotals, total=False):
-    """The record of how an attempt ended."""
-
-    outcome: str
-    step: int
-    time: float
-
-
-class AttemptCheck(TypedDict, total=False):
-    """The record of how an attempt's resume compared with what the earlier attempt did next."""
-
-    outcome: str
-    message: str
-
-
-AttemptStart = TypedDict(
-    "AttemptStart",
-    {
-        "step": int,
-        "name": str | None,
-        "restoring_seconds": float,
-        "event_files": list[str],
-        "time": float,
-        "ranks": int,
-        "from": str | None,
-        "from_summary": Summary,
-        "trackers": dict[str, str],
-        "identity": dict[str, Any],
-        "process": tuple[str, int, float],
-        "descends_from": str | None,
-    },
-    total=False,
-)
-Records = dict[Attempt, tuple[AttemptStart, AttemptEnd]]  # Either is empty where it is missing or torn.
 R = TypeVar("R")
 _NEWEST_FOLDERS = 8
 
@@ -147,7 +120,7 @@ class Job:
         return [label.attempt for label in labels if label]
 
     def launched_at(self, launch: str) -> float | None:
-        return self._read_record(launch, AttemptEnd).get("time")
+        return self.last_beat(launch).get("time")
 
     def recorded_attempts(self) -> list[Attempt]:
         return self.attempts_only().recorded_attempts
@@ -157,10 +130,10 @@ class Job:
         for name in sorted(history.unmarked, reverse=True):
             self.folder(name).put(names.MARKER)
 
-    def record_launch(self, fit: int) -> str:
+    def record_launch(self, fit: int, where: Whereabouts) -> str:
         """Claims nothing. It lets a later attempt see that this one died before its first step."""
         launch = names.new_launch(fit)
-        self._put_time(launch)
+        self._put_record(launch, where)
         return launch
 
     def forget_launches(self, launches: Sequence[str]) -> None:
@@ -169,24 +142,33 @@ class Job:
     def claim(self, attempt: Attempt, fit: int, record: AttemptStart) -> None:
         """From here on, older attempts of that training that are still alive stop when they see this record."""
         self._put_time(str(Label(attempt, fit)))
-        self.store.put(f"{names.ATTEMPTS}/{attempt}.json", json.dumps(record).encode())
+        self._put_record(f"{attempt}.json", record)
 
     def rewind(self, history: History, fit: int | None, step: int) -> None:
         """Without a training, the whole job starts over."""
         self._put_time(str(Label(history.next_attempt(new_line=fit is None), fit, step)))
 
-    def beat(self, attempt: Attempt) -> None:
-        self._put_time(f"{attempt}-beat.json")
+    def beat(self, of: Attempt | str, beat: Beat) -> None:
+        """Of an attempt, or of a launch."""
+        self._put_record(of if isinstance(of, str) else f"{of}-beat.json", beat)
 
-    def last_beat(self, attempt: Attempt) -> float | None:
-        return self._read_record(f"{attempt}-beat.json", AttemptEnd).get("time")
+    def last_beat(self, of: Attempt | str) -> Beat:
+        return self._read_record(of if isinstance(of, str) else f"{of}-beat.json", Beat, "time")
+
+    def record_error(self, attempt: Attempt | None, record: ErrorRecord) -> None:
+        """Without an attempt, of a launch that has not come as far as its claim."""
+        self._put_record(f"{attempt}-error.json" if attempt else names.new_failure(), record)
+
+    def error(self, of: Attempt | str) -> ErrorRecord:
+        """Of an attempt, or of one of a history's `failures`."""
+        file = of if isinstance(of, str) else f"{of}-error.json"
+        return self._read_record(file, ErrorRecord, "time", "outcome", "message")
 
     def record_end(self, attempt: Attempt, record: AttemptEnd) -> None:
-        self.store.put(f"{names.ATTEMPTS}/{attempt}-end.json", json.dumps(record).encode())
+        self._put_record(f"{attempt}-end.json", record)
 
     def record_check(self, attempt: Attempt, outcome: str, message: str) -> None:
-        record = {"outcome": outcome, "message": message}
-        self.store.put(f"{names.ATTEMPTS}/{attempt}-check.json", json.dumps(record).encode())
+        self._put_record(f"{attempt}-check.json", {"outcome": outcome, "message": message})
 
     def records(self, attempts: Sequence[Attempt] | None = None) -> Records:
         attempts = self.recorded_attempts() if attempts is None else attempts
@@ -206,7 +188,10 @@ class Job:
         return dict(zip(attempts, in_parallel(read, attempts, PARALLEL_REQUESTS), strict=True))
 
     def _put_time(self, file: str) -> None:
-        (self.store / names.ATTEMPTS).put(file, json.dumps({"time": time.time()}).encode())
+        self._put_record(file, {"time": time.time()})
+
+    def _put_record(self, file: str, record: Mapping[str, object]) -> None:
+        (self.store / names.ATTEMPTS).put(file, json.dumps(record).encode())
 
     def _read_record(self, file: str, kind: type[R], *required: str) -> R:
         # A kill may have torn it, and it has no checksum.
@@ -293,9 +278,9 @@ class Job:
         chunks.delete(chunks.stored_by(lambda attempt: True))
         FingerprintStore(self.store).delete(lambda name: True)
         for attempt in history.recorded_attempts:
-            for suffix in ("-check", "-beat", "-end", ""):
+            for suffix in ("-check", "-beat", "-error", "-end", ""):
                 self.store.delete(f"{names.ATTEMPTS}/{attempt}{suffix}.json")
-        self.forget_launches(history.launches)
+        self.forget_launches([*history.launches, *history.failures])
         for label in history.labels:  # That of the deletion is the last.
             self.store.delete(f"{names.ATTEMPTS}/{label}")
         for fit in {label.fit for label in history.labels}:

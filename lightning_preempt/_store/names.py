@@ -20,6 +20,7 @@ _N = "(0|[1-9][0-9]{0,17})"
 _ATTEMPT = re.compile(f"line{_N}-attempt{_N}-([0-9a-f]{{8}})")
 _CHECKPOINT = re.compile(f"{_ATTEMPT.pattern}-fit{_N}-seq{_N}-step{_N}")
 _LAUNCH = re.compile(f"launch-[0-9a-f]{{8}}(?:-fit{_N})?\\.json")
+_FAILURE = re.compile(r"failure-[0-9a-f]{8}\.json")
 _LABEL = re.compile(f"(?:fit{_N}|all)/{_ATTEMPT.pattern}(?:-rewind{_N}|-(deleted))?\\.json")
 _DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|private|part)[0-9]+\.safetensors)")
 
@@ -123,6 +124,14 @@ def new_launch(fit: int) -> str:
 def is_launch(name: str, fit: int | None = None) -> bool:
     match = _LAUNCH.fullmatch(name)
     return bool(match and (fit is None or match[1] in (None, str(fit))))
+
+
+def new_failure() -> str:
+    return f"failure-{secrets.token_hex(4)}.json"
+
+
+def is_failure(name: str) -> bool:
+    return bool(_FAILURE.fullmatch(name))
 
 
 def job_url_of(url: str) -> str | None:

@@ -5,13 +5,14 @@ import random
 import secrets
 import time
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import TypeVar
 
 import tenacity
 
+from lightning_preempt import _activity
 from lightning_preempt._durations import format_duration
 from lightning_preempt._errors import RequestError, StoreError
 from lightning_preempt._log import log, printable
@@ -77,6 +78,7 @@ class Store:
     on_retry: Callable[[], None] = field(default=lambda: None, repr=False)
     sleep: Callable[[float], None] = field(default=time.sleep, repr=False)  # Between two tries. It may raise.
     throttle: Throttle = field(default_factory=Throttle, repr=False, compare=False)
+    is_work: bool = True  # Then a request shows that the process does not hang.
 
     @classmethod
     def open(cls, url: str, storage_options: Mapping[str, object] | None = None) -> "Store":
@@ -119,6 +121,10 @@ class Store:
 
     def with_short_timeouts(self) -> "Store":
         return replace(self, retries=SHORT_TIMEOUTS)
+
+    def for_heartbeat(self) -> "Store":
+        """Its requests are no progress, and their failures no outage."""
+        return replace(self.with_few_retries().reporting_retries(lambda: None), is_work=False)
 
     def pin(self) -> None:
         """From now on, a write fails if this folder has vanished, as it does with its mount."""
@@ -216,7 +222,8 @@ class Store:
             sleep=self.sleep,
         )
         try:
-            return retrying(lambda: self._with_fresh_credentials(operation, size))
+            with _activity.waiting_for_store() if self.is_work else nullcontext():
+                return retrying(lambda: self._with_fresh_credentials(operation, size))
         except Exception as error:
             failure = classify(error)
             cause = describe(error, self.storage_options)

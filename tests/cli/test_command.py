@@ -78,7 +78,7 @@ def test_status(root):
     assert [tuple(map(row.get, keys)) for row in report["attempts"]] == [
         (0, 5, "killed", 1, True),
         (4, 7, "preempted", 0, False),
-        (7, 11, "running or killed", 1, True),
+        (7, 11, "killed", 1, True),
     ]
     assert (report["finished"], report["resumes_from"]["step"]) == (False, 10)
     assert 0 < report["useful_share"] < 1
@@ -90,7 +90,7 @@ def test_status(root):
 def test_status_tells_of_damage_and_bears_odd_records(root):
     for folder in folders(root):
         flip(folder / "manifest.json")
-    for path, text in zip(sorted((root / JOB / "_attempts").iterdir()), ["[1]", '{"step": 1}'], strict=False):
+    for path, text in zip(sorted((root / JOB / "_attempts").glob("*.json")), ["[1]", '{"step": 1}'], strict=False):
         path.write_text(text)
     assert "Damaged:      3 checkpoints" in run("status", root / JOB)
 
@@ -119,7 +119,7 @@ def test_verify_names_each_damaged_file(root):
 @pytest.mark.parametrize("arguments", [["verify"], ["ls"], ["prune", "--keep", 1]], ids=str)
 def test_url_is_listed_once(root, arguments, monkeypatch):
     listed, list_folder = [], Folder.list
-    monkeypatch.setattr(Folder, "list", lambda self, path, t: (listed.append(path), list_folder(self, path, t))[1])
+    monkeypatch.setattr(Folder, "list", lambda self, path, *a: (listed.append(path), list_folder(self, path, *a))[1])
     run(arguments[0], root, *arguments[1:])
     assert listed == [str(root)]
 

@@ -113,6 +113,15 @@ def test_job_that_exits_within_a_preemptions_grace_time_is_requeued(tmp_path):
     assert "JobState=COMPLETED" in slurm("scontrol", "show", "job", job)
 
 
+def test_job_saves_and_stops_before_its_time_limit_with_no_signal(tmp_path):
+    job = submit(tmp_path, "--time=1", fate="await signal")
+    await_empty_queue()
+    assert "Step 6 is committed. Exiting with 143, before the time limit" in output(tmp_path)
+    assert "DUE TO TIME LIMIT" not in output(tmp_path)
+    assert steps(tmp_path / "store", f"test-{job}")[0] == 6
+    assert "Restarts=0 " in slurm("scontrol", "show", "job", job)
+
+
 def test_array_tasks_are_kept_apart(tmp_path):
     job = submit(tmp_path, "--array=0-1%1")
     await_empty_queue()

@@ -1,12 +1,14 @@
 """All that the tests of behaviour reach of the package's insides: what to wait for, and where to inject a fault."""
 
-from lightning_preempt import PreemptCheckpoint
+from lightning_preempt import PreemptCheckpoint, _waits
 from lightning_preempt._io import plan as plan
 from lightning_preempt._io.reader import LoadTarget
 from lightning_preempt._io.sharded import ShardedIO
-from lightning_preempt._session import attempt, decision, session, supervisor
+from lightning_preempt._manager import liveness
+from lightning_preempt._platforms import time_limit
+from lightning_preempt._session import attempt, decision, hangs, session, supervisor
 from lightning_preempt._store.backends import Folder as Folder
-from lightning_preempt._store.job import Job as Job
+from lightning_preempt._store.records import Job as Job
 from lightning_preempt._store.store import Store
 
 
@@ -54,7 +56,8 @@ def progress_in(url):
 def set_limits(monkeypatch=None, **seconds):
     """Without `monkeypatch`, for the rest of this process."""
     for name, value in seconds.items():
-        owner = next(module for module in (attempt, decision, session, supervisor) if hasattr(module, name))
+        modules = liveness, attempt, decision, session, supervisor, hangs, time_limit, _waits
+        owner = next(module for module in modules if hasattr(module, name))
         (monkeypatch.setattr if monkeypatch else setattr)(owner, name, value)
 
 

@@ -89,7 +89,10 @@ def launch(start: Starter, plan: Plan, environment: Mapping[str, str], on_step: 
         return trace
     output = _last_lines(folder / "output")
     if trace.of_kind("no callback"):
-        raise NoCallbackError("The script's first fit has no PreemptCheckpoint. Add it to the callbacks.", output)
+        raise NoCallbackError(
+            "The script's first fit has no PreemptCheckpoint. Add one, or set LIGHTNING_PREEMPT_DIRPATH.",
+            output,
+        )
     if status == 0 and not trace.events:
         raise NoCallbackError(
             "The command ended without a fit that has a PreemptCheckpoint. Add it to the Trainer's callbacks, and "

@@ -1,7 +1,7 @@
 """One adapter for each strategy that we can protect."""
 
 from lightning_preempt._bases import Trainer
-from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._errors import UnsupportedError
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.strategies.adapter import StrategyAdapter as StrategyAdapter
 from lightning_preempt._lightning.strategies.deepspeed import DeepSpeedAdapter
@@ -26,7 +26,7 @@ def adapter_for(trainer: Trainer, default: type[StrategyAdapter] | None = None) 
     matches = (adapter for name, adapter in ADAPTERS.items() if isinstance(trainer.strategy, getattr(kinds, name)))
     if adapter := next(matches, None) or default:
         return adapter(trainer)
-    raise ConfigurationError(
+    raise UnsupportedError(
         f"PreemptCheckpoint cannot protect a run under {type(trainer.strategy).__name__}. It works on a single device, "
         "and under DDP, FSDPStrategy, DeepSpeedStrategy and ModelParallelStrategy. Change the strategy, "
         "or remove the callback."

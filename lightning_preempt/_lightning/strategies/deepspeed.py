@@ -12,7 +12,7 @@ import torch
 from torch.optim import Optimizer
 
 from lightning_preempt._bases import Trainer
-from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._errors import UnsupportedError
 from lightning_preempt._io.fragments import FlatPart
 from lightning_preempt._lightning.strategies.flat import FlatAdapter
 from lightning_preempt._log import counted
@@ -220,7 +220,7 @@ def _own_shard(parameter: Any) -> torch.Tensor:
 
 
 def _refuse(setting: str) -> None:
-    raise ConfigurationError(
+    raise UnsupportedError(
         f"PreemptCheckpoint cannot save DeepSpeed's state with {setting}. It works with ZeRO stages 1 to 3, and with "
         "offload to the CPU. Change that, or remove the callback."
     )

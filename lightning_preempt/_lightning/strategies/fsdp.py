@@ -6,7 +6,7 @@ from typing import Any
 
 from torch.optim import Optimizer
 
-from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._errors import UnsupportedError
 from lightning_preempt._io.fragments import FlatPart
 from lightning_preempt._lightning.strategies.flat import FlatAdapter
 from lightning_preempt._state.flat_optimizers import Groups, Holder, Member
@@ -87,4 +87,4 @@ def _members(flat: Any, paths: dict[int, str]) -> list[Member]:
 
 
 def _refuse(what: str, fix: str) -> None:
-    raise ConfigurationError(f"PreemptCheckpoint cannot save {what}. {fix}, or remove the callback.")
+    raise UnsupportedError(f"PreemptCheckpoint cannot save {what}. {fix}, or remove the callback.")

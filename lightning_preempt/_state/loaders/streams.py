@@ -3,13 +3,13 @@
 import copy
 import itertools
 import sys
-import time
 from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import cast
 
 import torch
+import torch.distributed as dist
 from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_preempt._io.keys import StateTree
@@ -34,8 +34,8 @@ from lightning_preempt._values.digest import digest
 from lightning_preempt._values.generators import GeneratorStates
 from lightning_preempt._values.types import Kind
 from lightning_preempt._values.walk import members, walk
+from lightning_preempt._waits import Wait
 
-_PROGRESS_SECONDS = 10
 _VALUES_COPIED_PER_BATCH = 1000  # Of a stream's own state. A larger one is copied less often.
 
 
@@ -127,12 +127,14 @@ class ReplayedPosition(LoaderPosition):
         batch = None
         log.info(f"Replaying {sum(earlier['calls'])} batches of earlier epochs, since one iterator serves them all.")
         self.state.rewind(earlier["generators"][0])
-        for number, calls in enumerate(earlier["calls"]):
-            iterator = iter(self.loader)
-            if not number:
-                self.state.restore_generators(earlier["generators"][1])
-            for _ in range(calls):
-                batch = next(iterator, batch)
+        with _replaying(sum(earlier["calls"])) as advance:
+            for number, calls in enumerate(earlier["calls"]):
+                iterator = iter(self.loader)
+                if not number:
+                    self.state.restore_generators(earlier["generators"][1])
+                for _ in range(calls):
+                    batch = next(iterator, batch)
+                    advance(1)
         if earlier["last_batch"] not in (None, digest(batch, sampled=True)):
             self.caveats.append("a stream did not give the same batches when its earlier epochs were read again")
 
@@ -173,22 +175,22 @@ class ReplayedPosition(LoaderPosition):
         recent = dict(enumerate(position.get("recent", ()), position["count"] - len(position.get("recent", ()))))
         self._count = start
         is_same = True
-        reported = time.monotonic()
-        for index in range(start, stop):
-            if index in recent:
-                self.state.restore_generators(recent[index]["generators"])
-            expected = recent[index]["digest"] if index in recent else None if index else self._start.get("first_batch")
-            try:
-                # A stream may ask for the step, most often as it starts.
-                with repeatable(recent.get(index, self._start).copy(), step=self._step):
-                    next(self)
-            except StopIteration:
-                self._count = stop
-                return False
-            is_same &= expected in (None, self._recent[-1][2])
-            if time.monotonic() - reported > _PROGRESS_SECONDS:
-                reported = time.monotonic()
-                log.info(f"Replayed {index + 1} of {stop} batches.")
+        with _replaying(stop - start) as advance:
+            for index in range(start, stop):
+                if index in recent:
+                    self.state.restore_generators(recent[index]["generators"])
+                expected = (
+                    recent[index]["digest"] if index in recent else None if index else self._start.get("first_batch")
+                )
+                try:
+                    # A stream may ask for the step, most often as it starts.
+                    with repeatable(recent.get(index, self._start).copy(), step=self._step):
+                        next(self)
+                except StopIteration:
+                    self._count = stop
+                    return False
+                is_same &= expected in (None, self._recent[-1][2])
+                advance(1)
         return is_same
 
 
@@ -328,6 +330,11 @@ class StatefulPosition(ReplayedPosition):
         self._iterator = iter(self.loader)
         self.state.restore_generators(self._start["generators_at_first"])
         return next(self._iterator)
+
+
+def _replaying(batches: int) -> AbstractContextManager[Callable[[int], None]]:
+    is_first_rank = not (dist.is_available() and dist.is_initialized() and dist.get_rank())
+    return Wait("Replaying a stream", batches, unit="batches").shown(is_first_rank)
 
 
 def _size_in_values(state: object) -> int:
