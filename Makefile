@@ -43,7 +43,7 @@ test-projects: .tools/projects/installed
 
 test-launchers: .venv/dev-installed servers
 	LAUNCHERS=1 $(BIN)/pytest -n 2 tests/cli/test_rehearse_command.py tests/cli/test_demo.py \
-		tests/lightning/test_launchers.py $(ARGS)
+		tests/lightning/test_launchers.py tests/test_unattended.py tests/loop/test_promises.py $(ARGS)
 
 test-sharded: .venv/dev-installed servers
 	SHARDED=1 $(BIN)/pytest -n 2 tests/sharded tests/lightning/test_strategies.py $(ARGS)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from lightning_preempt._functions import job_id, list_checkpoints, load_checkpoint
     from lightning_preempt.callback import PreemptCheckpoint
     from lightning_preempt.checkpoint_io import ShardedCheckpointIO
+    from lightning_preempt.loop import PreemptLoop
 
 __all__ = [
     "CheckpointNotFoundError",
@@ -25,6 +26,7 @@ __all__ = [
     "IncompatibleCheckpointError",
     "PreemptCheckpoint",
     "PreemptError",
+    "PreemptLoop",
     "ShardedCheckpointIO",
     "StoreError",
     "SupersededError",
@@ -37,6 +39,7 @@ __all__ = [
 _LAZY = {
     "PreemptCheckpoint": "callback",
     "ShardedCheckpointIO": "checkpoint_io",
+    "PreemptLoop": "loop",
     **dict.fromkeys(("job_id", "list_checkpoints", "load_checkpoint"), "_functions"),
 }
 

@@ -28,6 +28,7 @@ from lightning_preempt._store.store import Store
 
 __all__ = ["ShardedCheckpointIO"]
 
+_KEYS_OF_STEP = ("global_step", "step", "step_count", "iteration", "iter_num")  # Fabric's users choose their own.
 _unreported: dict[int, PendingSave] = {}  # By plugin, the last task if nobody has waited for it.
 
 
@@ -64,8 +65,8 @@ class ShardedCheckpointIO(ShardedIO, CheckpointIO):
         if (unsafe := {**shards.needs_code, **shards.needs_class}) and self._weights_only:
             place, kind = next(iter(unsafe.items()))
             log.warning(f"Loading {store} will be refused, because {place} is a {kind}. {SAFE_LOAD_FIX}")
-        step = checkpoint.get("global_step") if isinstance(checkpoint, dict) else None
-        step = max(step, 0) if type(step) is int else 0
+        steps = map(checkpoint.get, _KEYS_OF_STEP) if isinstance(checkpoint, dict) else ()
+        step = next((max(each, 0) for each in steps if type(each) is int), 0)
 
         def upload(folder: Store, save: PendingSave) -> None:
             with self.upload(shards, folder, {"step": step}, save):

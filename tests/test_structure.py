@@ -14,14 +14,15 @@ LAYERS = [
     {"_cli"},
     {"__init__", "_entry_point"},
     {"_unattended"},
-    {"callback", "_functions"},
+    {"callback", "loop", "_functions"},
     {"checkpoint_io"},
-    {"_lightning"},
+    {"_lightning", "_loop"},
     {"_session"},
     {"_state", "_artifacts"},
     {"_manager"},
     {"_io"},
     {"_ranks", "_values"},
+    {"_arguments"},
     {"_settings", "_variables"},
     {"_visits"},
     {"_checks"},
@@ -33,7 +34,7 @@ LAYERS = [
 # What importing all modules of a layer must not bring in, in the order in which one process can try them.
 WITHOUT = {
     "torch": ["_platforms", "_store", "_checks", "_settings"],
-    "lightning": ["_values", "_ranks", "_io", "_manager", "_artifacts", "_state", "_session"],
+    "lightning": ["_values", "_ranks", "_io", "_manager", "_artifacts", "_state", "_session", "_loop", "loop"],
 }
 
 

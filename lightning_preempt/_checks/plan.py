@@ -36,6 +36,7 @@ class Event(TypedDict, total=False):
     restoring_seconds: float
     validates: bool
     epoch: int
+    has_epochs: bool
     ends_step: bool
     fingerprint: Fingerprint
     weights: dict[str, int]

@@ -66,9 +66,11 @@ def _replacing(out: Path) -> Iterator[Path]:
 
 
 def _only_weights(tree: Json, prefix: str) -> Json:
-    """The plugin may have saved a bare state_dict."""
+    """The plugin may have saved a bare state_dict, or Fabric's state with one under each module's key."""
     state_dict = next((node for key, node in items_of(tree) if key == "state_dict"), tree)
     weights = {plain_name(str(name)): node for name, node in items_of(state_dict)}
+    if state_dict is tree and (modules := {key: node for key, node in weights.items() if _is_state_dict(node)}):
+        weights = {plain_name(f"{key}.{name}"): each for key, node in modules.items() for name, each in items_of(node)}
     start = f"{plain_name(prefix.strip('.'))}.".removeprefix(".")
     if not (chosen := [[name.removeprefix(start), node] for name, node in weights.items() if name.startswith(start)]):
         depth = max(1, start.count("."))
@@ -80,6 +82,11 @@ def _only_weights(tree: Json, prefix: str) -> Json:
         there = f"These exist: {listed(known, 20, ', ')}" if known else "The weights have no prefix, if there are any."
         raise ConfigurationError(f"No weight's name begins with {printable(repr(start))}. {there}")
     return {"dict": [["state_dict", {"dict": chosen}]]}
+
+
+def _is_state_dict(node: Json) -> bool:
+    values = [each for _, each in items_of(node)]
+    return bool(values) and all(isinstance(each, dict) and each.keys() & {"tensor", "distributed"} for each in values)
 
 
 def _make_ordinary(state: StateTree) -> list[str]:

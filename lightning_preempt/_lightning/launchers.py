@@ -12,6 +12,7 @@ import torch.multiprocessing
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._patches import Patches
+from lightning_preempt._platforms import schedulers
 from lightning_preempt._platforms.monitor import PreemptionMonitor
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._session.training import Launcher
@@ -25,10 +26,9 @@ def replace_signal_handlers(trainer: Trainer, patches: Patches, monitor: Preempt
     connector = trainer._signal_connector
     environment = trainer._accelerator_connector.cluster_environment
     # Lightning takes many of SLURM's jobs for none, as under torchrun. The warning would kill those.
-    usual = signal.SIGUSR1 if "SLURM_JOB_ID" in os.environ else None
+    usual = schedulers.warning_signal()
     requeue = getattr(environment, "requeue_signal", usual) if getattr(environment, "auto_requeue", True) else None
-    has_owner = requeue and signal.getsignal(requeue) not in (None, signal.SIG_DFL)  # Such as submitit.
-    monitor.listen(None if has_owner else requeue)
+    monitor.listen(requeue)
     if _is_spawned(trainer):
         # SIGTERM kills the parent, which has no hook. Its death would otherwise reach the ranks as Ctrl+C.
         torch.multiprocessing._prctl_pr_set_pdeathsig(signal.SIGTERM)  # type: ignore[attr-defined]
@@ -48,12 +48,9 @@ class TrainerLauncher(Launcher):
     """Whichever of Lightning's launchers the strategy has."""
 
     def __init__(self, trainer: Trainer) -> None:
+        super().__init__(trainer.strategy)
         self._trainer = trainer
         self.is_first_on_machine = trainer.local_rank == 0
-
-    def before_exit(self) -> None:
-        """The subprocess launcher sends SIGKILL to every rank once one of them has exited with an error."""
-        getattr(self._trainer.strategy.launcher, "procs", []).clear()
 
     def after_farewell(self) -> None:
         """A spawning parent would report the ranks' exit as a crash, with a traceback and status 1."""

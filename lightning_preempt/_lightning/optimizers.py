@@ -5,6 +5,7 @@ import dataclasses
 import re
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager, contextmanager
+from functools import partial
 from typing import Any, TypedDict
 
 import torch
@@ -15,9 +16,8 @@ from torch.optim.lr_scheduler import LRScheduler
 from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import IncompatibleCheckpointError
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._lightning.optimizer_edits import EditedOptimizers
 from lightning_preempt._lightning.private_api import import_from
-from lightning_preempt._lightning.schedules import configs_by_name, schedulers_by_name
+from lightning_preempt._lightning.schedules import configs_by_name, schedulers_by_name, step_again, steps_by_counters
 from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._lightning.workarounds import callbacks_of_kind, counters_of
@@ -28,6 +28,7 @@ from lightning_preempt._state import optimizers, settings
 from lightning_preempt._state.code import describe_code, methods_of
 from lightning_preempt._state.description import Description, Edit
 from lightning_preempt._state.module import ModuleState, SavedModule
+from lightning_preempt._state.optimizer_edits import EditedOptimizers
 from lightning_preempt._state.optimizers import OptimizerLayout
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.repeat import Input, repeatable
@@ -171,8 +172,18 @@ class Optimizers:
         return caveats
 
     def apply_edits(self, *, is_within_epoch: bool, is_resized: bool) -> list[Edit]:
+        trainer = self._trainer
+
+        def replay(name: str, count: int | None) -> None:
+            config = configs_by_name(trainer).get(name)
+            is_touched = self._edited is not None and self._edited.changes.touches(name)
+            by_fraction = is_resized and is_touched and trainer.lightning_module.automatic_optimization
+            if config and (count is None or by_fraction):
+                count = steps_by_counters(trainer, config, is_within_epoch=is_within_epoch, by_fraction=by_fraction)
+            step_again(trainer, schedulers_by_name(trainer)[name], config, count or 0)
+
         if self._edited:
-            self._edited.apply(self._start, is_within_epoch=is_within_epoch, is_resized=is_resized)
+            self._edited.apply(self._start, replay)
         self._start.keep_edits()
         by_hook = [Edit(f"{name} by on_train_start", *map(str, pair)) for name, pair in self._start.edits.items()]
         return [*self.edits, *(self._edited.applied if self._edited else ()), *by_hook]
@@ -184,7 +195,8 @@ class Optimizers:
         if self._edited or now is None:
             return
         was = self._earlier_setup(now)
-        edited = EditedOptimizers(self._trainer, self._strategy, was, now, is_edited=self._resume.is_edited)
+        schedulers = partial(schedulers_by_name, self._trainer)
+        edited = EditedOptimizers(self._strategy, schedulers, was, now, is_edited=self._resume.is_edited)
         self._edited = edited
         self._optimizer_states = edited.optimizer_states(self._optimizer_states, saved["layout"])
         saved["layout"] = edited.layout(saved["layout"])

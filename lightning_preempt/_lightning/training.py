@@ -16,7 +16,7 @@ from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.progress import LoopProgress
 from lightning_preempt._lightning.script import Script
 from lightning_preempt._lightning.side_effects import has_save_hooks, without_side_effects
-from lightning_preempt._lightning.steps import StepRecorder
+from lightning_preempt._lightning.steps import FitRecorder
 from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._lightning.tracker_runs import runs_in_use
 from lightning_preempt._lightning.trackers import trackers_of
@@ -65,7 +65,7 @@ class Fit(Training):
         self.data = DataState(trainer, self._script, self.progress, patches)
         self.optimizers = Optimizers(trainer, strategy, self._script, patches)
         self.trainer_settings = TrainerSettings(trainer)
-        self.recorder = StepRecorder(trainer, strategy, settings.exclude_state, patches)
+        self.recorder = FitRecorder(trainer, strategy, settings.exclude_state, patches)
         self.modes = ModuleState(self.module, self._has_gradients)
         parts: dict[str, StatePart[Any]] = {
             "trainer": self.trainer_settings,
@@ -159,8 +159,8 @@ class Fit(Training):
         found = self.optimizers.apply_edits(is_within_epoch=is_within_epoch, is_resized=is_resized)
         return found + [Edit(*each) for each in self.modes.edits]
 
-    def overshoot(self) -> list[Edit]:
-        return outline.overshoot(self._trainer)
+    def overshoot(self, *, knows_limits: bool) -> list[Edit]:
+        return [] if knows_limits else outline.overshoot(self._trainer)
 
     def step_in(self, path: object) -> int | None:
         with suppress(Exception):  # Lightning will say what is wrong with it.

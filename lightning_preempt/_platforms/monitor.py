@@ -37,6 +37,8 @@ class PreemptionMonitor:
         self._untold = threading.Lock()
 
     def listen(self, requeue_signal: int | None) -> None:
+        if requeue_signal and signal.getsignal(requeue_signal) not in (None, signal.SIG_DFL):
+            requeue_signal = None  # It has an owner, such as submitit.
         self._requeue_signal = requeue_signal
         self._stop_signals = [
             *schedulers.stop_signals(),

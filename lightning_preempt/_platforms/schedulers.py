@@ -42,6 +42,11 @@ def stop_signals() -> list[int]:
     return [signal.SIGTERM, *[signal.SIGINT] * takes_sigint, *before_run_limit]
 
 
+def warning_signal() -> int | None:
+    """After which a job requeues itself."""
+    return signal.SIGUSR1 if "SLURM_JOB_ID" in os.environ else None
+
+
 def retries() -> tuple[int, str]:
     """How often the platform says that this job has run before, and in which variable."""
     counts = {name: os.environ.get(name, "").strip() for name in _TRIES}

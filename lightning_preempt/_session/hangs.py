@@ -11,6 +11,7 @@ from collections.abc import Mapping
 from contextlib import suppress
 from typing import NamedTuple
 
+import torch
 import torch.distributed as dist
 
 from lightning_preempt import _activity
@@ -55,6 +56,7 @@ class HangWatch:
         self._count_of_all = 0
         self._shared_mark = _activity.mark()
         self._seen: object = None
+        self._place: object = None
 
     @property
     def is_hung(self) -> bool:
@@ -67,6 +69,8 @@ class HangWatch:
 
     def tick(self) -> None:
         now = time.monotonic()
+        if self.idle_seconds:
+            self._look_at_model()
         state = _activity.mark(), self._count_of_all
         if state == self._seen:
             self.idle_seconds += min(1.0, now - self._ticked_at)  # The process may have been suspended.
@@ -89,6 +93,14 @@ class HangWatch:
     def close(self) -> None:
         if self._timeout_seconds:
             faulthandler.cancel_dump_traceback_later()
+
+    def _look_at_model(self) -> None:
+        """A script's own evaluation calls no hook of ours, but is seen at ever other places within a model."""
+        frames = [each for each, _ in traceback.walk_stack(sys._current_frames().get(self._thread))]
+        place = [(each.f_code, each.f_lasti) for each in frames]
+        if place != self._place and any(code is torch.nn.Module._call_impl.__code__ for code, _ in place):
+            _activity.note()
+        self._place = place
 
     def own_state(self) -> Stuck:
         frames = traceback.extract_stack(sys._current_frames().get(self._thread), _MAX_FRAMES)

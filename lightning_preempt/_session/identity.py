@@ -1,6 +1,5 @@
 """What tells one training from another. One job ID often covers several: folds, stages, trials."""
 
-import os
 import re
 from collections.abc import Mapping
 from typing import TypedDict
@@ -20,6 +19,7 @@ from lightning_preempt._state.description import (
     is_close,
 )
 from lightning_preempt._state.weights import Weights
+from lightning_preempt._values import generators
 from lightning_preempt._values.arrays import is_array
 from lightning_preempt._values.digest import digest
 
@@ -60,10 +60,8 @@ class Identity(TypedDict, total=False):
 
 
 def run_conditions() -> Identity:
-    """Call before a restore changes the seed. Torch seeds itself with 64 random bits, and people choose small ones."""
-    seed = torch.initial_seed()
-    is_seeded = "PL_GLOBAL_SEED" in os.environ or seed < 1 << 32
-    return {"seed": seed, "is_seeded": is_seeded, "threads": torch.get_num_threads()}
+    """Call before a restore changes the seed."""
+    return {"seed": torch.initial_seed(), "is_seeded": generators.is_seeded(), "threads": torch.get_num_threads()}
 
 
 def identify(outline: Outline, settings: Settings, conditions: Identity, ranks: int) -> Identity:

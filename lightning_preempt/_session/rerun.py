@@ -132,11 +132,8 @@ class Rerun:
             of_setup = self._training.optimizers.edits if is_as_large else []
             if not trains_on:
                 early = identity.edits(self.before, self.now) + identity.method_edits(self.before, self.now)
-                done = (
-                    self._training.overshoot()
-                    if is_as_large and self._is_finished and "limits" not in self.before
-                    else []
-                )
+                is_comparable = is_as_large and self._is_finished
+                done = self._training.overshoot(knows_limits="limits" in self.before) if is_comparable else []
                 return early + self.data_edits() + of_setup + done
             is_closed = self._is_finished or self.choice.kind is Kind.MOVED
             # A higher limit stretches the schedules.

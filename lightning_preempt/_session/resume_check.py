@@ -13,7 +13,7 @@ from lightning_preempt._checks.fingerprint import VERSION, Fingerprint
 from lightning_preempt._checks.verdict import Verdict
 from lightning_preempt._log import log, printable
 from lightning_preempt._ranks.ranks import Ranks
-from lightning_preempt._session.training import StepRecorder
+from lightning_preempt._session.recorder import StepRecorder
 from lightning_preempt._store.fingerprints import FingerprintStore, Part
 from lightning_preempt._store.job import Job
 from lightning_preempt._store.names import Attempt, CheckpointName

@@ -2,15 +2,15 @@
 
 import abc
 import enum
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, NamedTuple, Protocol
 
 import torch
 
 from lightning_preempt._artifacts.source import ArtifactSource
-from lightning_preempt._checks.fingerprint import Fingerprint
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.reader import Templates
+from lightning_preempt._session.recorder import StepRecorder
 from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.state import ObjectState
@@ -19,7 +19,6 @@ from lightning_preempt._state.part import Caveat, StatePart
 from lightning_preempt._state.weights import Model
 from lightning_preempt._values.objects import ScriptClasses
 
-Listener = Callable[[Fingerprint], None]
 Limits = dict[str, float | None]  # `None` is no limit.
 
 
@@ -110,17 +109,6 @@ class DataPart(StatePart[Any], Protocol):
         """The attributes that the way back had to do without."""
 
 
-class StepRecorder(Protocol):
-    """Takes the fingerprint of the next step."""
-
-    @property
-    def awaits_batch(self) -> bool: ...
-
-    def record_next(self, on_batch: Listener, on_step: Listener) -> None: ...
-
-    def fetch_batch(self) -> None: ...
-
-
 class Training(abc.ABC):
     """One rank's live training. Every rank makes the same calls."""
 
@@ -186,8 +174,11 @@ class Training(abc.ABC):
         """The checkpoint's values are back. This puts the script's in their place, where the user has changed those."""
         return []
 
-    def overshoot(self) -> list[Edit]:
-        """What the finished training that was restored has done, and this script would not."""
+    def overshoot(self, *, knows_limits: bool) -> list[Edit]:
+        """What the finished training that was restored has done, and this script would not.
+
+        If it `knows_limits`, those of the outline have been compared already.
+        """
         return []
 
     def step_in(self, path: object) -> int | None:
@@ -211,8 +202,13 @@ class Launcher:
 
     is_first_on_machine = True
 
+    def __init__(self, strategy: object = None) -> None:
+        """`strategy` is Lightning's or Fabric's, if there is one."""
+        self._strategy = strategy
+
     def before_exit(self) -> None:
-        """This rank is about to exit with an error, and the others must be left to do so by themselves."""
+        """This rank is about to exit with an error. Their subprocess launcher would then kill all the others."""
+        getattr(getattr(self._strategy, "launcher", None), "procs", []).clear()
 
     def after_farewell(self) -> None:
         """All ranks are ready to exit."""

@@ -66,6 +66,20 @@ def describe_code(functions: Iterable[object], owner: object = None) -> Code:
     return Code(f"{digest(instructions):016x}"[:8], words, only_read)
 
 
+def lines_of_block(frame: types.FrameType) -> list[list[tuple[str, Any]]]:
+    """The instructions of each line in the `with` block that `frame` is entering."""
+    lines: dict[int, list[tuple[str, Any]]] = {}
+    ranges = [(start, end, line) for start, end, line in frame.f_code.co_lines() if line and start > frame.f_lasti]
+    instructions = {each.offset: each for each in dis.get_instructions(frame.f_code)}
+    for start, end, line in ranges:
+        if line <= frame.f_lineno and lines:  # The way out of a block belongs to its first line.
+            break
+        if line > frame.f_lineno:
+            own = (instructions[offset] for offset in range(start, end) if offset in instructions)
+            lines.setdefault(line, []).extend(_spelled_out(own))
+    return list(lines.values())
+
+
 def _function_in(value: Any) -> Any:
     for kind, attribute in [(property, "fget"), (functools.partial, "func")]:
         value = getattr(value, attribute) if issubclass(type(value), kind) else value
@@ -76,7 +90,11 @@ def _function_in(value: Any) -> Any:
 
 
 def _instructions(code: types.CodeType) -> Iterator[tuple[str, Any]]:
-    for each in dis.get_instructions(code):
+    return _spelled_out(dis.get_instructions(code))
+
+
+def _spelled_out(instructions: Iterable[dis.Instruction]) -> Iterator[tuple[str, Any]]:
+    for each in instructions:
         if isinstance(each.argval, types.CodeType):
             yield from _instructions(each.argval)
         elif each.opname not in ("NOP", "EXTENDED_ARG"):

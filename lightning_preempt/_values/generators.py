@@ -1,6 +1,7 @@
 """Random generators: how to get and set the state of each kind, and the global ones."""
 
 import array
+import os
 import random
 from typing import Any
 
@@ -82,3 +83,8 @@ def set_state(source: Any, state: Any) -> None:
         source.bit_generator.state = state
     else:
         source.set_state(state)
+
+
+def is_seeded() -> bool:
+    """Torch seeds itself with 64 random bits, and people choose small ones. Ask before a restore changes the seed."""
+    return "PL_GLOBAL_SEED" in os.environ or torch.initial_seed() < 1 << 32

@@ -95,7 +95,7 @@ def launch(start: Starter, plan: Plan, environment: Mapping[str, str], on_step: 
         )
     if status == 0 and not trace.events:
         raise NoCallbackError(
-            "The command ended without a fit that has a PreemptCheckpoint. Add it to the Trainer's callbacks, and "
+            "The command ended without a fit that has a PreemptCheckpoint, and without a PreemptLoop. Add one, and "
             "leave out fast_dev_run.",
             output,
         )

@@ -75,14 +75,14 @@ class Rehearsal:
                 f"Left out {listed(fields, separator=', ')}: it never repeats, and had no effect. Name it in "
                 "exclude_state=, or a resume after SIGTERM will warn of it."
             )
-        missed = ["an epoch's end"] * (batches[0]["epoch"] == batches[-1]["epoch"])
+        missed = ["an epoch's end"] * (batches[0]["has_epochs"] and batches[0]["epoch"] == batches[-1]["epoch"])
         missed += ["a validation"] * (calm.start["validates"] and not validated and not calm.end["has_finished"])
         if missed and not difference:
             if self._steps is None and not calm.end["has_finished"]:
                 result.verdict = "incomplete"
             result.notes.append(
-                f"These steps did not reach {' or '.join(missed)}. To rehearse that, raise --steps or set the "
-                "Trainer's limit_train_batches."
+                f"These steps did not reach {' or '.join(missed)}. To rehearse that, raise --steps or shorten "
+                "the epoch, as with the Trainer's limit_train_batches."
             )
 
     def _interrupt_and_compare(self, reference: Reference, interruptions: list[Interruption]) -> Difference | None:

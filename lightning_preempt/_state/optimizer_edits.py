@@ -1,28 +1,46 @@
 """Bends what a checkpoint says of the optimizers towards an edited script, before and after it is loaded."""
 
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, Protocol
 
-from lightning_preempt._bases import Trainer
+from torch.optim import Optimizer
+
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._lightning.schedules import configs_by_name, schedulers_by_name, step_again, steps_by_counters
-from lightning_preempt._lightning.strategies import StrategyAdapter
 from lightning_preempt._state import regrouping, schedules
 from lightning_preempt._state.description import Edit
 from lightning_preempt._state.optimizers import OptimizerLayout, has_plain_state
 from lightning_preempt._state.settings import StartEffects
 from lightning_preempt._state.setups import SavedSetup, Setup, SetupEdits
+from lightning_preempt._state.weights import Weights
+
+
+class Optimized(Protocol):
+    """One rank's view of a model."""
+
+    def parameters(self) -> Weights: ...
+
+    def optimizers(self) -> Sequence[Optimizer]: ...
 
 
 class EditedOptimizers:
-    """For one resume. `is_edited` says that something else in the script has changed, which a schedule may read."""
+    """For one resume. `is_edited` says that something else in the script has changed, which a schedule may read.
+
+    Of the `schedulers`, those that a checkpoint lists are named `lr_schedulers.<index>`.
+    """
 
     def __init__(
-        self, trainer: Trainer, strategy: StrategyAdapter, was: SavedSetup, now: Setup, *, is_edited: bool
+        self,
+        model: Optimized,
+        schedulers: Callable[[], dict[str, Any]],
+        was: SavedSetup,
+        now: Setup,
+        *,
+        is_edited: bool,
     ) -> None:
         self.changes = SetupEdits(was, now)
         self.applied: list[Edit] = []
-        self._trainer = trainer
-        self._strategy = strategy
+        self._model = model
+        self._schedulers = schedulers
         self._was_layout = was.get("layout")
         self._now = now
         self._is_edited = is_edited
@@ -32,7 +50,7 @@ class EditedOptimizers:
 
     def layout(self, trained: OptimizerLayout) -> OptimizerLayout:
         was = self._was_layout or self._now.layout
-        parameters = self._strategy.parameters()
+        parameters = self._model.parameters()
         result = []
         for index, now in enumerate(self._now.layout):
             if self.changes.is_replaced(f"optimizers.{index}"):
@@ -61,9 +79,9 @@ class EditedOptimizers:
     def scheduler_states(self, saved: list[StateTree], owners: list[int | None]) -> list[StateTree | None]:
         """`None` for a scheduler that runs again from its start. `owners` are the optimizers of the saved ones."""
         changes = self.changes
-        live = schedulers_by_name(self._trainer)
+        live = self._schedulers()
         earlier = {f"lr_schedulers.{at}": state for at, state in enumerate(saved)}
-        for index, optimizer in enumerate(self._strategy.optimizers()):
+        for index, optimizer in enumerate(self._model.optimizers()):
             own = {name: each for name, each in live.items() if schedules.is_of(each, optimizer)}
             names = {*own, *(f"lr_schedulers.{at}" for at, owner in enumerate(owners) if owner == index)}
             is_touched = changes.has_other_rates(index) or any(map(changes.touches, names))
@@ -74,28 +92,22 @@ class EditedOptimizers:
             if index in self._fresh or (names and is_touched and not keeps_reductions):
                 self._replayed.add(index)
                 self._counts.update({name: self._count_in(name, earlier.get(name)) for name in own})
-        return [None if name in self._counts else earlier.get(name) for name in configs_by_name(self._trainer)]
+        return [None if name in self._counts else earlier.get(name) for name in live if _is_listed(name)]
 
-    def apply(self, start: StartEffects, *, is_within_epoch: bool, is_resized: bool) -> None:
-        """Once all else is back: the states, the attributes and the position."""
-        trainer = self._trainer
-        live = schedulers_by_name(trainer)
-        configs = configs_by_name(trainer)
-        own_counts = {name: schedules.steps_in(each.state_dict()) for name, each in live.items() if name not in configs}
+    def apply(self, start: StartEffects, step_again: Callable[[str, int | None], None]) -> None:
+        """Once all else is back. `step_again` gets a scheduler's name, and how often to step it if that is known."""
+        live = self._schedulers()
+        own_counts = {
+            name: schedules.steps_in(each.state_dict()) for name, each in live.items() if not _is_listed(name)
+        }
 
         def replay(name: str) -> None:
-            if schedules.follows_metric(live[name]):
-                return
-            config = configs.get(name)
-            count = own_counts.get(name) or self._counts.get(name)
-            by_fraction = is_resized and self.changes.touches(name) and trainer.lightning_module.automatic_optimization
-            if config and (count is None or by_fraction):
-                count = steps_by_counters(trainer, config, is_within_epoch=is_within_epoch, by_fraction=by_fraction)
-            else:
-                count = (count or 0) - max(0, schedules.steps_in(self._now.scheduler_states[name]) or 0)
-            step_again(trainer, live[name], config, count)
+            if not schedules.follows_metric(live[name]):
+                count = own_counts.get(name) or self._counts.get(name)
+                at_start = max(0, schedules.steps_in(self._now.scheduler_states.get(name, {})) or 0)
+                step_again(name, None if count is None else count - at_start)
 
-        for index, optimizer in enumerate(self._strategy.optimizers()[: len(self._now.groups)]):
+        for index, optimizer in enumerate(self._model.optimizers()[: len(self._now.groups)]):
             own = {name: each for name, each in live.items() if schedules.is_of(each, optimizer)}
             before = _rate(optimizer)
             if index not in self._fresh:
@@ -111,7 +123,7 @@ class EditedOptimizers:
     def _regrouped(
         self, index: int, state: StateTree, trained: regrouping.Groups, wanted: regrouping.Groups
     ) -> StateTree | None:
-        if not has_plain_state(self._strategy.optimizers()[index], state):
+        if not has_plain_state(self._model.optimizers()[index], state):
             return None
         own = self._now.groups[index]
         is_as_many = self._was_layout is not None and len(self._was_layout[index]) == len(own)
@@ -124,12 +136,16 @@ class EditedOptimizers:
             else Edit(f"the grouping of optimizers.{index}")
         )
         settings = state["param_groups"][: len(own)] if is_as_many else own
-        return regrouping.regrouped(state, trained, wanted, settings, self._strategy.parameters())
+        return regrouping.regrouped(state, trained, wanted, settings, self._model.parameters())
 
     def _count_in(self, name: str, state: StateTree | None) -> int | None:
         """Nothing where the earlier scheduler was stepped at other times."""
         is_alike = not any(self.changes.touches(f"{name}.{key}") for key in ("interval", "frequency"))
         return schedules.steps_in(state) if state and is_alike and not self.changes.is_replaced(name) else None
+
+
+def _is_listed(name: str) -> bool:
+    return name.startswith("lr_schedulers.")
 
 
 def _rate(optimizer: Any) -> str:

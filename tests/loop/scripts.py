@@ -1,0 +1,258 @@
+"""Loops of many styles. Each takes a `run`, which stands for the loop or for its absence, and notes all that it sees."""
+
+import itertools
+import os
+import signal
+from contextlib import nullcontext
+
+import lightning as L
+import torch
+import torch.distributed as dist
+from torch import nn
+from torch.distributed.fsdp import fully_shard
+from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+
+from lightning_preempt import PreemptLoop
+from tests.support.processes import Launch, kill_job, note
+from tests.support.training import JOB, Samples, digest, loader
+
+
+class Unprotected:
+    """What the script did before it had the loop."""
+
+    def __init__(self, max_steps=None):
+        self.max_steps, self.step = max_steps or 1e9, 0
+
+    def epochs(self, *bounds):
+        return itertools.takewhile(lambda _: self.step < self.max_steps, range(*bounds))
+
+    def enumerate(self, batches, start=0):
+        batches = enumerate(batches, start)
+        while (self.step < self.max_steps or not torch.is_grad_enabled()) and (pair := next(batches, None)):
+            yield pair
+
+
+class Run:
+    def __init__(self, store=None, dies_at=None, by=signal.SIGKILL, **options):
+        self.store, self.dies_at, self.by, self.options = store, dies_at, by, options
+
+    def protect(self, state, **options):
+        options = {**options, **self.options}
+        self.plain = Unprotected(options.get("max_steps"))
+        if not self.store:
+            return nullcontext(self.plain)
+        self.loop = PreemptLoop(self.store, state, **{"job_id": JOB, "every_n_train_steps": 1, **options})
+        return self.loop
+
+    def stepped(self, *seen):
+        self.plain.step += 1
+        step = self.loop.step if self.store else self.plain.step
+        note(f"step {step}", digest(seen))
+        if step == self.dies_at and (self.by == signal.SIGKILL or os.environ.get("LOCAL_RANK", "0") == "0"):
+            self.die()
+
+    def die(self):
+        if self.by == signal.SIGKILL:
+            session = self.loop._course.session
+            session.manager.wait()
+            session.attempt.check.wait()
+            if dist.is_initialized():
+                dist.barrier()
+            kill_job()
+        os.kill(os.getpid(), self.by)
+
+
+def launch(script, ranks=1, *arguments, **options):
+    def main():
+        L.seed_everything(3, verbose=False)
+        note("result", digest(script(Run(*arguments, **options))))
+
+    return Launch(main, ranks)
+
+
+def make_model():
+    return nn.Sequential(nn.Linear(4, 8), nn.BatchNorm1d(8), nn.Tanh(), nn.Dropout(0.3), nn.Linear(8, 1))
+
+
+def loss_of(model, batch):
+    return (model(batch[:, :4]) - batch[:, 4:]).square().mean()
+
+
+def evaluate(model, batches):
+    model.eval()
+    with torch.no_grad():
+        total = sum(float(loss_of(model, batch)) for batch in batches)
+    model.train()
+    return total
+
+
+def tutorial(
+    run, make_loader=lambda: loader(16, noisy=True), rate=0.02, epochs=3, optimizer=torch.optim.Adam, gamma=0.8
+):
+    """It clears the gradients before the backward pass, counts from 1, and evaluates after each epoch."""
+    model, train, held_out = make_model(), make_loader(), loader(8, num_workers=0)
+    optimizer = optimizer(model.parameters(), lr=rate)
+    schedule = torch.optim.lr_scheduler.ExponentialLR(optimizer, gamma)
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, "history": [], "best": None}
+    with run.protect(state) as loop:
+        noise = torch.randn(3)
+        for epoch in loop.epochs(1, epochs + 1):
+            state["total"] = torch.rand(()).item()
+            optimizer.param_groups[0]["weight_decay"] += 0.01
+            for index, batch in loop.enumerate(train, 1):
+                optimizer.zero_grad()
+                (loss := loss_of(model, batch)).backward()
+                optimizer.step()
+                state["total"] += loss.item()
+                note(f"rate {epoch}.{index}", optimizer.param_groups[0]["lr"])
+                run.stepped(epoch, index, batch, loss, noise)
+            state["history"].append([state["total"], evaluate(model, held_out)])
+            state["best"] = f"epoch{epoch}.pt"
+            schedule.step()
+    return model.state_dict(), state["history"], state["best"]
+
+
+def with_workers(run):
+    return tutorial(run, lambda: loader(16, noisy=True, num_workers=2, persistent_workers=True))
+
+
+def with_own_generator(run, **options):
+    return tutorial(run, lambda: loader(16, generator=torch.Generator().manual_seed(1)), **options)
+
+
+class Stream(IterableDataset):
+    def __iter__(self):
+        order = torch.randperm(16, generator=torch.Generator().manual_seed(int(torch.randint(99, ()))))
+        return iter(Samples(16).features[order])
+
+
+def streaming(run):
+    return tutorial(run, lambda: DataLoader(Stream(), 4))
+
+
+def accumulating(run):
+    """With a loss scaler that skips a step, windows across epochs, an average, and evaluations in and after a pass."""
+    model, held_out = make_model(), loader(8, noisy=True, num_workers=1, persistent_workers=True)
+    optimizer = torch.optim.AdamW(model.parameters(), lr=0.02)
+    scaler = torch.amp.GradScaler("cpu", growth_interval=2)
+    average = torch.optim.swa_utils.AveragedModel(model)
+    state = {
+        "model": model,
+        "optimizer": optimizer,
+        "scaler": scaler,
+        "average": average,
+        "batches": 0,
+        "sum": torch.zeros(1),
+    }
+    with run.protect(state) as loop:
+        for epoch in loop.epochs(4):
+            for _, batch in loop.enumerate(loader(28, noisy=True)):
+                state["batches"] += 1
+                scaler.scale(loss_of(model, batch) * (float("inf") if state["batches"] == 7 else 1)).backward()
+                if state["batches"] % 2:
+                    continue
+                scale = scaler.get_scale()
+                scaler.step(optimizer)
+                scaler.update()
+                optimizer.zero_grad()
+                average.update_parameters(model)
+                if state["batches"] % 6 == 0:
+                    state["sum"] += evaluate(model, (each for _, each in loop.enumerate(held_out)))
+                if scaler.get_scale() >= scale:
+                    run.stepped(batch, scale, state["sum"])
+            note(f"epoch {epoch}", evaluate(model, (each for _, each in loop.enumerate(held_out))))
+    return model.state_dict(), average.state_dict(), state["sum"]
+
+
+def adversarial(run):
+    """Two optimizers in lists, of which one step leaves gradients on the other's model, and a bare parameter."""
+    models, scale = [nn.Linear(2, 5), nn.Linear(5, 1)], nn.Parameter(torch.ones(()))
+    optimizers = [torch.optim.Adam([*models[0].parameters(), scale]), torch.optim.RMSprop(models[1].parameters())]
+    with run.protect({"models": models, "optimizers": optimizers, "scale": scale}) as loop:
+        for _ in loop.epochs(3):
+            for _, batch in loop.enumerate(loader()):
+                (models[1](models[0](torch.randn(4, 2)).detach()).mean() - models[1](batch).mean()).backward()
+                optimizers[1].step()
+                optimizers[1].zero_grad()
+                optimizers[0].zero_grad()
+                (-scale * models[1](models[0](torch.randn(4, 2))).mean()).backward()
+                optimizers[0].step()
+                run.stepped(batch, scale)
+    return [each.state_dict() for each in models]
+
+
+def drawing(run, steps_of=lambda loop: (step for step, _ in loop.enumerate(range(12))), **options):
+    """It counts steps, and draws each batch a step ahead."""
+    model, data = make_model(), Samples(64).features
+    optimizer = torch.optim.Adam(model.parameters())
+    state = {"model": model, "optimizer": optimizer, "batch": data[:4]}
+    with run.protect(state, **options) as loop:
+        for step in steps_of(loop):
+            optimizer.param_groups[0]["lr"] = 0.1 / (1 + step)
+            loss = loss_of(model, state["batch"])
+            start = int(torch.randint(60, ()))
+            state["batch"] = data[start : start + 4]
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+            run.stepped(loss, data)
+    return model.state_dict()
+
+
+def steps_as_epochs(run):
+    return drawing(run, lambda loop: loop.epochs(12))
+
+
+def endless(run):
+    return drawing(run, lambda loop: (step for step, _ in loop.enumerate(itertools.count())), max_steps=12)
+
+
+def own_epochs(run):
+    return drawing(run, lambda loop: (step for _ in range(9) for step, _ in loop.enumerate(loader())), max_steps=12)
+
+
+def distributed(run, wrap=nn.parallel.DistributedDataParallel, batch_size=4):
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    if ranks > 1:
+        dist.init_process_group("gloo", rank=int(os.environ["LOCAL_RANK"]), world_size=ranks)
+    bare, data = make_model(), Samples(48)
+    model = wrap(bare) if ranks > 1 else bare
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    sampler = DistributedSampler(data, ranks, int(os.environ.get("LOCAL_RANK", 0)))
+    train = DataLoader(data, batch_size, sampler=sampler)
+    with run.protect({"model": bare, "optimizer": optimizer}) as loop:
+        for epoch in loop.epochs(3):
+            sampler.set_epoch(epoch)
+            for index, batch in loop.enumerate(train):
+                (loss := loss_of(model, batch)).backward()
+                optimizer.step()
+                optimizer.zero_grad()
+                note(f"samples {epoch}.{index}", batch[:, 0].tolist())
+                run.stepped(batch, loss)
+            note(f"epoch {epoch}", evaluate(model, [data.features]))
+    getattr(model, "reshard", lambda: None)()
+    return bare.state_dict()
+
+
+def sharded(run):
+    return distributed(run, lambda model: (fully_shard(model[0]), fully_shard(model))[1])
+
+
+def with_fabric(run):
+    ranks = int(os.environ.get("WORLD_SIZE", 1))
+    fabric = L.Fabric("cpu", "ddp" if ranks > 1 else "auto", ranks, precision="bf16-mixed")
+    fabric.launch()
+    model = make_model()
+    model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.02))
+    schedule = torch.optim.lr_scheduler.StepLR(optimizer, 2, 0.5)
+    train, held_out = fabric.setup_dataloaders(loader(16 * ranks, noisy=True), loader(16))
+    with run.protect({"model": model, "optimizer": optimizer, "schedule": schedule}) as loop:
+        for epoch in loop.epochs(3):
+            for _, batch in loop.enumerate(train):
+                fabric.backward(loss := loss_of(model, batch))
+                optimizer.step()
+                optimizer.zero_grad()
+                schedule.step()
+                run.stepped(batch, loss)
+            note(f"epoch {epoch}", evaluate(model, held_out))
+    return model.state_dict()
