@@ -69,7 +69,7 @@ def test_links(page):
         target = page.parent / file if file else page
         assert target.exists()
         if heading:
-            assert f"# {heading.replace('-', ' ')}\n" in target.read_text().lower().replace("&", "")
+            assert f"# {heading.replace('-', ' ')}\n" in target.read_text().lower().replace("&", "").replace("?", "")
 
 
 def test_every_argument_is_documented():

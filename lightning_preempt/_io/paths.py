@@ -66,7 +66,7 @@ def newest_last(places: Iterable[tuple[Store, str]]) -> str | None:
         local = os.listdir(folder.url) if os.path.isdir(folder.url) else []
         # A kill may have come between the removal of a link's target and the new link.
         has_lost_link = any(
-            re.fullmatch(pattern, name) and _is_link(folder / name) and not os.path.exists((folder / name).url)
+            re.fullmatch(pattern, name) and _is_link(folder / name) and not holds_checkpoint(folder / name)
             for name in local
         )
         for name in present if has_lost_link else matching:

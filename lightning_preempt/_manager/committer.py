@@ -108,7 +108,7 @@ class Committer:
         elif upload and self.files:
             self.pruner.note_files(None, {}, self.files.note_commit(manifest.synced))
         self.pruner.note_commit(name, manifest, prunes=not save.status().is_urgent)  # Or the next attempt does.
-        if self._launches and not save.status().is_urgent:
+        if self._launches:
             with suppress(StoreError):
                 Job(self._job.store.with_short_timeouts()).forget_launches(self._launches)
                 self._launches = []

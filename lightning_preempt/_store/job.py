@@ -82,12 +82,17 @@ class Job:
     def look_further(self, history: History, fit: int | None) -> History:
         """Lists that training's newest folders, until it has a further candidate or there are no more."""
         known = len(history.candidates(fit))
+        seen = set(history.files)
         while len(history.candidates(fit)) == known and (chosen := history.unlisted_of(fit)[:_NEWEST_FOLDERS]):
             listings = in_parallel(lambda name: self.folder(name).list(), chosen, PARALLEL_REQUESTS)
             files = {name: found for name, found in zip(chosen, listings, strict=True) if found}
             history = self._with_unmarked(
                 replace(history, files={**history.files, **files}, unlisted=history.unlisted.difference(chosen))
             )
+            seen.update(chosen)
+            if not (history.candidates(fit) or history.unlisted_of(fit)):
+                # A live attempt may have committed a newer one, and pruned these, since their names were listed.
+                history = replace(history, unlisted=self.glance().unlisted - seen)
         return history
 
     def has_checkpoints(self) -> bool:

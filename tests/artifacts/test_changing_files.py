@@ -29,10 +29,10 @@ def out(tmp_path):
 def sync(tmp_path, out):
     """Each call is one save's upload, and returns what it stored."""
     store = chunks.ChunkStore(Store.open(str(tmp_path / "job")))
-    files = uploader.ArtifactUploader(store, {"out": UserFolder("out", str(out), (), ())}, {})
+    files = uploader.ArtifactUploader(store, {"out": UserFolder("out", str(out), (), (), is_for_bucket=False)}, {})
 
     def sync():
-        files.note_commit(synced := files.capture()(Attempt(1, 1, "0" * 8)))
+        files.note_commit(synced := files.capture().upload(Attempt(1, 1, "0" * 8), lambda: None, lambda: False))
         return {name: b"".join(map(store.read_chunk, file.chunks)) for name, file in synced["out"].items()}
 
     return sync

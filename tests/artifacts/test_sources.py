@@ -1,6 +1,7 @@
 """The rest of the run comes back, on an empty machine and on the same one."""
 
 import csv
+import json
 import os
 import shutil
 from pathlib import Path
@@ -64,7 +65,11 @@ def test_each_version_is_uploaded_once_and_goes_with_its_last_checkpoint(tmp_pat
     ]
     digests = [path[-32:] for run in runs for key, path in run.events() if key == "put" and "_files" in path]
     assert len(digests) == len(set(digests)) > 5
-    assert len(os.listdir(tmp_path / JOB / "_files")) <= len(["top 1", "top 2", "last", "metrics.csv"])
+    (folder,) = folders(tmp_path)
+    synced = json.loads((folder / "manifest.json").read_text())["manifest"]["synced"]
+    files = [file for held in synced.values() for file in held.values()]
+    assert len(files) == len(["top 1", "top 2", "last", "metrics.csv"])
+    assert set(os.listdir(tmp_path / JOB / "_files")) == {chunk for file in files for chunk in file[1]}
 
 
 def test_restore_keeps_another_runs_model_and_bounds_what_it_sets_aside(tmp_path):

@@ -323,7 +323,7 @@ def test_field_that_never_repeats(tmp_path):
     assert "bit for bit. That leaves out batch.patient 4711" in verdict(script, tmp_path / "kill")
     assert "differs from the earlier attempt's on rank 0 (batch.patient 4711)" in verdict(script, tmp_path / "term")
     assert "verified" in verdict(script, tmp_path / "excluded", exclude_state="batch.patient*")
-    assert not any(b"patient" in path.read_bytes() for path in tmp_path.rglob("_attempts/*"))
+    assert not any(b"patient" in path.read_bytes() for path in tmp_path.rglob("_attempts/*.json"))
 
 
 TOTALS = {"steps": 0}

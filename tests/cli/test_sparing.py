@@ -10,7 +10,7 @@ import torch
 
 from tests.cli.test_command import run
 from tests.support.damage import contents, flip, folders
-from tests.support.internals import Folder, Job
+from tests.support.internals import Folder, Job, settle
 from tests.support.processes import Launch, kill_job
 from tests.support.training import JOB, At, Script, kill_at, steps
 from tests.support.waiting import wait_until
@@ -21,7 +21,8 @@ def finished(tmp_path_factory):
     """Each checkpoint has a version of `out/notes` of its own."""
     root = tmp_path_factory.mktemp("finished")
     (root / "out").mkdir()
-    writes = [At(step, lambda t: (root / "out/notes").write_text(f"{t.global_step}")) for step in (4, 8, 12)]
+    write = lambda trainer: (settle(trainer), (root / "out/notes").write_text(f"{trainer.global_step}"))  # noqa: E731
+    writes = [At(step, write) for step in (4, 8, 12)]
     Script().launch(root / "store", *writes, sync_dirs=root / "out", every_n_train_steps=4).ok()
     return root / "store"
 

@@ -1,4 +1,4 @@
-"""Loops of many styles. Each takes a `run`, which stands for the loop or for its absence, and notes all that it sees."""
+"""Loops of many styles. Each takes a `run`, which stands for the loop or its absence, and notes what it sees."""
 
 import itertools
 import os

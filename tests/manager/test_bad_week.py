@@ -36,7 +36,9 @@ def die_in_save(manager, step):
     folder = manager.job.folder(name := save_urgently(manager, step))
     for file in ("COMMITTED", "manifest.json"):
         folder.delete(file)
-    ChunkStore(manager.job.store).put(manager.attempt, lambda *_: b"x", 1)
+    chunks = ChunkStore(manager.job.store)
+    chunks.begin_round(manager.attempt, lambda: None)
+    chunks.put(lambda *_: b"x", 1)
     FingerprintStore(manager.job.store).put(name, 0, "batch", {})
 
 

@@ -1,6 +1,5 @@
 """A job's checkpoints, with no Trainer."""
 
-import collections
 import errno
 import math
 import threading
@@ -9,9 +8,9 @@ from pathlib import Path
 import pytest
 import torch
 
-from lightning_preempt import DamagedCheckpointError, StoreError, SupersededError
+from lightning_preempt import DamagedCheckpointError, PreemptCheckpoint, StoreError, SupersededError
+from lightning_preempt._artifacts.restorer import ArtifactRestorer
 from lightning_preempt._store.backends import Folder
-from lightning_preempt._store.chunks import ChunkStore
 from tests.support.attempts import open_job, save, start_attempt, weights
 from tests.support.damage import contents, empty, flip, folders, make_newer, truncate
 from tests.support.training import JOB, steps
@@ -169,24 +168,18 @@ def test_status_follows_a_save_from_any_thread(tmp_path, monkeypatch):
     assert steps(tmp_path) == [1]
 
 
-def test_pruning_synced_files_lists_each_folder_once(tmp_path, monkeypatch):
-    class OneFile:
-        versions = iter(range(9))
+def test_pruning_synced_files_lists_nothing(tmp_path, monkeypatch):
+    def settings():
+        return PreemptCheckpoint(tmp_path / "store", job_id=JOB, sync_dirs=tmp_path / "out")._settings
 
-        def capture(self):
-            data = bytes([next(self.versions)])
-            return lambda attempt: {"folder:a": {"x": ChunkStore(manager.job.store).put(attempt, lambda *_: data, 1)}}
-
-        def note_commit(self, synced):
-            listed.clear()
-
-    listed, list_folder = collections.Counter(), Folder.list
-    monkeypatch.setattr(
-        Folder, "list", lambda self, path, t: (listed.update([Path(path).name]), list_folder(self, path, t))[1]
-    )
-    manager = open_job(tmp_path, keep_last=1)
+    (tmp_path / "out").mkdir()
+    manager = open_job(tmp_path / "store", keep_last=1)
     manager.load_latest()
-    manager.claim({}, OneFile())
-    save(manager, 1, 2)
-    assert listed == {"_checkpoints": 1, "_attempts": 1, "_files": 1, "_fingerprints": 1}
-    assert len(list((tmp_path / JOB / "_files").iterdir())) == 1
+    manager.claim({}, ArtifactRestorer({}, settings(), manager.job).uploader(manager.job))
+    listed, list_folder = [], Folder.list
+    for step in (1, 2, 3):
+        (tmp_path / "out/notes").write_text(str(step))
+        save(manager, step)
+        monkeypatch.setattr(Folder, "list", lambda *a: (listed.append(Path(a[1]).name), list_folder(*a))[1])
+    assert set(listed) == {"fit1", "_files"}  # Its labels, and one page to see that no chunk is lost.
+    assert [path.read_text() for path in (tmp_path / "store" / JOB / "_files").iterdir()] == ["3"]

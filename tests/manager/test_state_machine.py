@@ -65,13 +65,14 @@ class Attempts(RuleBasedStateMachine):
         manager = self.alive[self.launches] = open_job(self.root, keep_last=KEEP_LAST, on_corrupt="restart")
         manager.load_latest()
         manager.claim({})
-        manager._tidying.result()
+        manager.await_pruning()
 
     def save(self, launch):
         value, manager = next(self.values), self.alive[launch]
         # Steps go down, so that nothing can lean on them for order.
         manager.save({"value": torch.full((9,), value)}, {"step": 10_000 - value}).start()
         manager.wait()
+        manager.await_pruning()
         self.late |= {manager.attempt.number} if launch < self.launches else set()
         is_first = not any(self.root.glob("job/_checkpoints/*/COMMITTED"))
         for folder in self.root.glob(f"job/_checkpoints/*-step{10_000 - value}"):

@@ -102,7 +102,9 @@ def test_choice(row):
     held, now, named_by, expected = row.split(" | ")
     stored = [Stored(100 + at, identity(each)) for at, each in enumerate(held.split(";"))]
     choice = choose(identity(now), stored, [], Source[named_by], is_same_module=False)
-    found = [f" {at}" for at, each in enumerate(stored) if each.number == choice.number]
+    found = [
+        f" {at}" for at, each in enumerate(stored) if each.number == choice.number and choice.kind.name != "REFUSED"
+    ]
     assert choice.kind.name + "".join(found) == expected
 
 

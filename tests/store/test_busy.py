@@ -149,7 +149,7 @@ def test_store_that_is_away_at_the_start_is_waited_for_up_to_max_outage(tmp_path
     assert steps(tmp_path)[0] == 12
 
 
-def test_a_save_lists_no_more_as_the_job_grows(tmp_path, monkeypatch):
+def test_a_save_lists_no_more_as_the_job_grows(tmp_path):
     listing = Folder.list
 
     def noted(self, path, *arguments):
@@ -157,8 +157,8 @@ def test_a_save_lists_no_more_as_the_job_grows(tmp_path, monkeypatch):
         note("listed", len(page.entries))
         return page
 
-    monkeypatch.setattr(Folder, "list", noted)
-    run = Script(val=None, trainer={"max_epochs": 10}).launch(tmp_path, keep_every_n_steps=1).ok()
+    script = Script(val=None, trainer={"max_epochs": 10})
+    run = script.launch(tmp_path, keep_every_n_steps=1, before=lambda: setattr(Folder, "list", noted)).ok()
     events = run.events()
     middle = events[events.index(("batch 4.0", run["batch 4.0"])) : events.index(("batch 9.0", run["batch 9.0"]))]
     assert len(steps(tmp_path)) == 40

@@ -8,7 +8,7 @@ from lightning_preempt._manager import liveness
 from lightning_preempt._platforms import time_limit
 from lightning_preempt._session import attempt, decision, hangs, session, supervisor
 from lightning_preempt._store.backends import Folder as Folder
-from lightning_preempt._store.records import Job as Job
+from lightning_preempt._store.job import Job as Job
 from lightning_preempt._store.store import Store
 
 
