@@ -28,7 +28,8 @@ _SHORTEST_REDACTED = 6
 _NAME_OF_OPTION = re.compile("key|secret|token|passw|credential|connection_string|sig", re.IGNORECASE)
 _OF_CLOUDS = ("AZURE_", "AWS_", "FSSPEC_")
 _IN_TEXT = re.compile(
-    r"((?:sig|signature|accountkey|credential|token|password)(?:=|%3D)|Bearer |Basic (?=\S{16}))[^&;\s'\"]+"
+    r"((?:sig|signature|accountkey|credential|(?<!_)token|token(?=%)|password)(?:=|%3D)"
+    r"|Bearer |Basic (?=\S{16}))[^&;\s'\"]+"
     r"|(://[^/@\s:]*:)[^/@\s]+(?=@)"
     r"|\b(?:(?:hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-)[\w-]{16,}|A[KS]IA[A-Z0-9]{16})"
     r"|(?s:-----BEGIN [A-Z ]*PRIVATE KEY.*?(?:-----END [A-Z ]*-----|$))",

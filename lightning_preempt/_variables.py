@@ -46,7 +46,7 @@ def _converted(argument: str, text: str) -> object:
     if argument in _FLAGS:
         return _TRUTH.get(text.lower(), text)
     if argument == "sync_dirs":
-        return [each for each in re.split(f"[,{os.pathsep}]", text) if each.strip()]
+        return [each.strip() for each in re.split(f"[,{os.pathsep}]", text) if each.strip()]
     with suppress(ValueError):
         if argument in _NUMBERS:
             return float(text)

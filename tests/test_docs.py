@@ -52,7 +52,7 @@ def test_python_example(code, tmp_path, start_server, monkeypatch):
         os.chdir(tmp_path)
         os.environ["LIGHTNING_PREEMPT_JOB_ID"] = tmp_path.name
         public = {name: getattr(lightning_preempt, name) for name in lightning_preempt.__all__}
-        given = {"L": L, "Model": Model, "model": Model(), "data": loader(), "dataset": Samples()}
+        given = {"L": L, "torch": torch, "Model": Model, "model": Model(), "data": loader(), "dataset": Samples()}
         exec(program, {**given, **STAND_INS, **public})
 
     Launch(main).ok()

@@ -140,7 +140,7 @@ def test_wrong_variable_is_named_before_training(variables, name, value, words):
 def test_options_that_are_no_json_are_not_shown(variables):
     variables(STORAGE_OPTIONS="{secret: hunter22}")
     with pytest.raises(ConfigurationError, match="must be JSON") as caught:
-        arguments_from_variables(["dirpath", "job_id", "every_n_train_steps", "storage_options"])
+        arguments_from_variables(["dirpath", "job_id", "notices", "every_n_train_steps", "storage_options"])
     assert "hunter22" not in str(caught.value)
 
 

@@ -278,7 +278,7 @@ class Course:
             yield current.index - 1, batch
 
     def _unprotected(self, loader: Iterable[Any]) -> Iterator[tuple[int, Any]]:
-        for pair in enumerate(loader):
+        for pair in enumerate(self.training.data.aside(loader)):
             self._stop_if_preempted()
             yield pair
 
@@ -381,11 +381,11 @@ class Course:
             rank=self._ranks.rank,
             ranks=self._ranks.size,
             step=training.step,
-            epoch=progress.epoch,
+            epoch=progress.epoch if progress.has_passes else 0,
             batches=progress.batches,
             is_accumulating=progress.batches_in_window > 0,
             steps_in_epoch=steps_in_epoch,
-            has_epochs=self._has_epochs,
+            has_epochs=self._has_epochs and progress.has_passes,
         )
 
 

@@ -2,6 +2,7 @@
 
 import itertools
 from collections.abc import Iterable, Iterator, Mapping
+from contextlib import closing, suppress
 from typing import Any, TypedDict
 
 import numpy as np
@@ -128,6 +129,18 @@ class LoopData:
         self.current = Pass(name, given, self._positions[name])
         return self.current
 
+    def aside(self, given: Iterable[object]) -> Iterator[object]:
+        """A pass that is never resumed, such as an evaluation. Its loader's workers still have to be followed."""
+        name = next((name for name in self._positions if self._loaders[name] is given), None)
+        if name is None or (self.current and self.current.given is given):
+            yield from given
+            return
+        side = Pass(name, given, self._positions[name])
+        side.start()
+        with closing(self._positions[name]), suppress(StopIteration):
+            while True:
+                yield side.fetch()
+
     def close(self) -> None:
         if self.current and self.current.position is not None:
             self.current.position.close()
@@ -143,7 +156,8 @@ class LoopData:
         }
 
     def peek(self) -> list[object]:
-        return self.current.peek() if self.current else []
+        """A loop that counts its steps as epochs shows us no batch, but has counters and rates."""
+        return self.current.peek() if self.current else [None]
 
     def roots(self) -> dict[str, object]:
         found = self._block.in_scope.items()
@@ -153,8 +167,8 @@ class LoopData:
         return []
 
     def description_in(self, saved: SavedData) -> Description:
-        self._description_then = saved["description"]
-        return saved["description"]
+        self._description_then = saved.get("description", {})  # A Trainer's job has none, and is refused later.
+        return self._description_then
 
     def is_foreign(self, place: Place) -> bool:
         name = f"the length of {place.path[0]}.dataset"

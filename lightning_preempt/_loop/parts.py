@@ -21,6 +21,8 @@ from lightning_preempt._state.settings import StartEffects
 from lightning_preempt._state.setups import SavedSetup, Setup
 from lightning_preempt._values.arrays import is_array
 
+_ALIGNMENT_BYTES = 64
+
 
 class SavedOptimizers(TypedDict):
     """Beside their states."""
@@ -93,6 +95,7 @@ class LoopOptimizers:
                 optimizers.recast(state, groups, saved["dtypes"], self._contents.parameters())
                 optimizers.load_local_state(optimizer, state)
                 optimizers.put_back(optimizer, state)
+            vars(optimizer)["_opt_called"] = True  # Or a scheduler that steps next would warn of a wrong order.
         self._load_schedulers()
         self._states = []
         return caveats
@@ -141,7 +144,7 @@ class SavedValues(TypedDict):
     """What `LoopValues` stores."""
 
     arrays: dict[str, Any]
-    replaced: list[str]  # The arrays that are no longer those with which `state` began.
+    replaced: dict[str, int]  # The arrays that are no longer those with which `state` began, and their alignments.
     state_dicts: dict[str, Any]
     scaler: StateTree | None
 
@@ -151,7 +154,7 @@ class LoopValues:
 
     def __init__(self, contents: Contents) -> None:
         self._contents = contents
-        self._first = {key: id(each) for key, each in self._arrays().items()}
+        self._first = self._arrays()
 
     def live(self) -> list[object]:
         return [*self._arrays().values(), *filter(saves_itself, self._contents.state.values())]
@@ -161,7 +164,7 @@ class LoopValues:
         scaler = self._contents.scaler
         return {
             "arrays": {key: each.detach() if torch.is_tensor(each) else each for key, each in arrays.items()},
-            "replaced": [key for key, each in arrays.items() if self._first.get(key) != id(each)],
+            "replaced": {key: _alignment(each) for key, each in arrays.items() if self._first.get(key) is not each},
             "state_dicts": {key: each.state_dict() for key, each in self._contents.state.items() if saves_itself(each)},
             "scaler": scaler.state_dict() if scaler else None,
         }
@@ -169,6 +172,7 @@ class LoopValues:
     def restore(self, saved: SavedValues) -> list[Caveat]:
         """Each gets a copy, since this runs twice. An array that was replaced may be a view of the data."""
         state = self._contents.state
+        self._first = {key: each for key, each in self._first.items() if key not in saved["replaced"]}
         for key, array in saved["arrays"].items():
             live = state.get(key)
             is_in_place = key not in saved["replaced"] and type(live) is type(array) and live.shape == array.shape  # type: ignore[union-attr]
@@ -177,7 +181,8 @@ class LoopValues:
             elif is_in_place and isinstance(live, np.ndarray) and live.flags.writeable:
                 live[...] = array
             elif torch.is_tensor(array):
-                state[key] = array.to(live.device if torch.is_tensor(live) else self._contents.device, copy=True)
+                device = live.device if torch.is_tensor(live) else self._contents.device
+                state[key] = _aligned_copy(array, device, saved["replaced"].get(key, 0))
             else:
                 state[key] = array.copy()
         for key, state_dict in saved["state_dicts"].items():
@@ -195,3 +200,15 @@ class LoopValues:
             for key, each in found
             if is_array(each) and not isinstance(each, torch.nn.Parameter | np.memmap | np.generic)
         }
+
+
+def _alignment(array: Any) -> int:
+    """In elements. Kernels sum in another order for a slice that begins between two cache lines."""
+    is_plain = type(array) is torch.Tensor and array.layout is torch.strided and array.is_contiguous()
+    return int(array.data_ptr() % _ALIGNMENT_BYTES // array.itemsize) if is_plain else 0
+
+
+def _aligned_copy(tensor: torch.Tensor, device: torch.device, alignment: int) -> torch.Tensor:
+    if not alignment:
+        return tensor.to(device, copy=True)
+    return tensor.new_empty(alignment + tensor.numel(), device=device)[alignment:].view(tensor.shape).copy_(tensor)

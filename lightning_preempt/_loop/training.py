@@ -2,6 +2,7 @@
 
 import copy
 import fnmatch
+from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field
@@ -53,10 +54,6 @@ class Progress:
     has_stopped: bool = False  # By `break`, so that no higher limit continues it.
 
 
-class _Attributes:
-    """Shows the keys of `state` to the search as attributes."""
-
-
 class LoopTraining(Training):
     """Its patches last until `patches` closes."""
 
@@ -87,7 +84,7 @@ class LoopTraining(Training):
         self._ranks = ranks
         self._checkpoint: StateTree = {}
         self._resume = Resume()
-        self._attributes = _Attributes()
+        self._attributes = Namespace()  # Shows the keys of `state` to the search as attributes.
         self._attributes.__dict__ = contents.state
         self._values = LoopValues(contents)
         self._modules = LoopModules(contents, self.counter)
@@ -217,7 +214,8 @@ class LoopTraining(Training):
             )
         module = self.model.module
         align_compiled_names(checkpoint, module)
-        module.load_state_dict(weights.fitted_to(module.state_dict(), checkpoint["state_dict"]))
+        fitted = weights.fitted_to(module.state_dict(), checkpoint["state_dict"])
+        module.load_state_dict(fitted, strict=False)  # A name such as "models.0" would count as unexpected.
         self.saved = ours
         self._checkpoint = checkpoint
         self._resume = resume

@@ -111,7 +111,7 @@ def test_other_data_on_one_rank_is_named_and_training_goes_on(tmp_path, how):
     assert "loss" not in line
     assert steps(tmp_path)[0] == 12
     shown = command("status", tmp_path / JOB)
-    assert " differs \n" in shown.replace("differs\n", "differs \n")
+    assert " differs " in next(row for row in shown.splitlines() if row.split()[:1] == ["2"]) + " "
     assert "Attempt 2: After the resume from step 6" in shown
 
 
@@ -402,9 +402,9 @@ def test_only_an_unseeded_script_is_told_to_seed(tmp_path, seed):
     assert ("seed_everything" in verdict(script, tmp_path)) == (seed is None)
 
 
-def test_ordinary_resume_logs_three_lines(tmp_path):
+def test_ordinary_resume_logs_three_lines_and_its_first_save(tmp_path):
     script = Script(habits.Unsaved, lambda: loader(32), ranks=2)
     interrupt(script, tmp_path)
     lines = [line for line in script.launch(tmp_path).ok().output.splitlines() if "lightning-preempt: " in line]
-    assert len(lines) == 3, lines
+    assert (len(lines), "The first save" in lines[-1]) == (4, True), lines
     assert "epoch" not in lines[1]

@@ -240,7 +240,7 @@ def sharded(run):
 
 def with_fabric(run):
     ranks = int(os.environ.get("WORLD_SIZE", 1))
-    fabric = L.Fabric("cpu", "ddp" if ranks > 1 else "auto", ranks, precision="bf16-mixed")
+    fabric = L.Fabric(accelerator="cpu", strategy="ddp" if ranks > 1 else "auto", devices=ranks, precision="bf16-mixed")
     fabric.launch()
     model = make_model()
     model, optimizer = fabric.setup(model, torch.optim.Adam(model.parameters(), lr=0.02))

@@ -4,10 +4,11 @@ import signal
 from functools import partial
 
 import pytest
+import torch
 
 from tests.loop import scripts
 from tests.loop.scripts import launch
-from tests.support.training import steps
+from tests.support.training import Samples, steps
 
 STYLES = [
     pytest.param(scripts.tutorial, 1, marks=pytest.mark.core),
@@ -32,13 +33,16 @@ def assert_same(run, calm, ranks=1):
 
 @pytest.mark.parametrize(("script", "ranks"), STYLES, ids=lambda each: getattr(each, "__name__", each))
 def test_chain_of_kills(tmp_path, script, ranks, slow_steps):
-    calm, saved = launch(script, ranks).ok(), 0
-    for step, by in [(3, signal.SIGKILL), (4, signal.SIGTERM), (6, signal.SIGTERM), (9, signal.SIGKILL), (None, None)]:
+    calm, saved, left_record = launch(script, ranks).ok(), 0, False
+    for step, by in [(3, signal.SIGKILL), (4, signal.SIGTERM), (7, signal.SIGTERM), (10, signal.SIGKILL), (None, None)]:
         run = launch(script, ranks, tmp_path, step, by)
         run.killed() if by == signal.SIGKILL else run.ends_with(143 if by else 0)
         assert first_step(run) == saved + 1
         assert_same(run, calm, ranks)
-        assert ("verified" in run.output, "bit-identical" in run.output) == (saved > 0, False), run.output
+        assert "verified" in run.output or not left_record, run.output
+        assert not any(words in run.output for words in ("bit-identical", "lr_scheduler.step()")), run.output
+        # A stop cannot look at the next batch at an epoch's end, or in a stream.
+        left_record = by == signal.SIGKILL or (step == 7 and script is not scripts.streaming)
         saved = step and step - (by == signal.SIGKILL)
     assert run["result"] == calm["result"]
     again = launch(script, ranks, tmp_path).ok()
@@ -72,12 +76,20 @@ def test_more_epochs_go_on_exactly_and_fewer_are_refused(tmp_path):
 
 
 def test_longer_range_goes_on_exactly(tmp_path):
-    def up_to(count):
-        return partial(scripts.drawing, steps_of=lambda loop: (step for step, _ in loop.enumerate(range(count))))
+    def script(run, count):
+        model, data = scripts.make_model(), Samples(64).features
+        optimizer = torch.optim.Adam(model.parameters())
+        with run.protect({"model": model, "optimizer": optimizer}) as loop:
+            for _, _ in loop.enumerate(range(count)):
+                optimizer.zero_grad()
+                scripts.loss_of(model, data[torch.randint(64, (4,))]).backward()
+                optimizer.step()
+                run.stepped()
+        return model.state_dict()
 
-    launch(up_to(5), 1, tmp_path).ok()
-    run = launch(up_to(9), 1, tmp_path).ok()
-    assert (first_step(run), run["result"]) == (6, launch(up_to(9)).ok()["result"])
+    launch(partial(script, count=5), 1, tmp_path).ok()
+    run = launch(partial(script, count=9), 1, tmp_path).ok()
+    assert (first_step(run), run["result"]) == (6, launch(partial(script, count=9)).ok()["result"])
 
 
 @pytest.mark.parametrize(("script", "before", "after"), [(scripts.distributed, 2, 1), (scripts.sharded, 2, 3)])

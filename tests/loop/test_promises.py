@@ -166,7 +166,7 @@ def test_commands_work_on_its_job(tmp_path):
 def test_fabrics_state_through_the_plugin_has_its_step_and_its_weights(tmp_path):
     model, io = make_model(), ShardedCheckpointIO()
     state = {"model": model, "optimizer": torch.optim.Adam(model.parameters()), "step": 7}
-    L.Fabric("cpu", plugins=[io]).save(tmp_path / JOB, state)
+    L.Fabric(accelerator="cpu", plugins=[io]).save(tmp_path / JOB, state)
     io.wait()
     command("export", tmp_path / JOB, tmp_path / "model.safetensors", "--prefix", "model")
     assert (steps(tmp_path), load_file(tmp_path / "model.safetensors").keys()) == ([7], model.state_dict().keys())

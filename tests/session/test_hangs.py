@@ -35,7 +35,7 @@ def test_hang_is_placed_and_recorded_and_the_retry_goes_on(tmp_path, ranks, rank
     hung = script.launch(tmp_path, At(7, wait_for_nothing, rank=rank), every_n_train_steps=5, **SOON).ends_with(143)
     assert hung.output.count("no progress for hang_timeout=2.0 s") == 1
     assert (f"The others wait for rank {rank}." in hung.output) == (ranks > 1)
-    assert hung.output.count("The stack of rank") == min(ranks, 2)
+    assert min(ranks, 2) <= hung.output.count("The stack of rank") <= ranks  # Equal stacks are shown once.
     report = run("status", tmp_path / JOB, "--json")
     assert (report["state"], report["attempts"][0]["ended"]) == ("hung", "hung")
     assert "wait_for_nothing" in report["error"]["traceback"]

@@ -7,6 +7,7 @@ import time
 from types import SimpleNamespace
 
 import pytest
+from lightning.pytorch.callbacks import LambdaCallback
 
 from lightning_preempt import PreemptCheckpoint
 from lightning_preempt._platforms import schedulers, time_limit
@@ -63,8 +64,9 @@ def evaluate(tmp_path, stage, action, ranks=1, rank=0):
     def main():
         hook = f"on_{stage.replace('validate', 'validation')}_batch_end"
         callbacks = At(0, action, hook, rank), PreemptCheckpoint(tmp_path, job_id=JOB, exit_code=7)
+        waiting = LambdaCallback(on_test_end=lambda trainer, module: trainer.strategy.barrier())
         try:
-            getattr(Script(ranks=ranks).make_trainer(*callbacks), stage)(Model(), loader(32, shuffle=False))
+            getattr(Script(ranks=ranks).make_trainer(waiting, *callbacks), stage)(Model(), loader(32, shuffle=False))
             note("result")
         finally:
             note("finally")

@@ -3,12 +3,14 @@
 import os
 import pickle
 import signal
+import weakref
 from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, cast
 
+import torch
 from torch.utils.data import DataLoader, _DatasetKind, get_worker_info
 from torch.utils.data._utils.pin_memory import pin_memory
 from torch.utils.data._utils.worker import WorkerInfo
@@ -98,10 +100,13 @@ def starting_workers() -> Iterator[None]:
 def keep_stoppable(iterator: _MultiProcessingDataLoaderIter) -> None:
     """Torch and multiprocessing stop a straggler with SIGTERM, which our workers ignore."""
     for process in iterator._workers:
-        vars(process)["_popen"].terminate = partial(_kill, cast(int, process.pid))
+        vars(process)["_popen"].terminate = partial(_kill, cast(int, process.pid), weakref.ref(iterator))
 
 
-def _kill(pid: int) -> None:
+def _kill(pid: int, owner: "weakref.ref[_MultiProcessingDataLoaderIter]") -> None:
+    if (iterator := owner()) is not None and iterator._worker_pids_set:  # Torch would take the death for a crash.
+        iterator._worker_pids_set = False
+        torch._C._remove_worker_pids(id(iterator))
     with suppress(ProcessLookupError):
         os.kill(pid, getattr(signal, "SIGKILL", signal.SIGTERM))
 
