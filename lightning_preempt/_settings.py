@@ -38,7 +38,7 @@ class Settings:
     notices: str
     max_outage_seconds: float | None
     hang_seconds: float | None
-    sync_artifacts: bool
+    sync_artifacts: frozenset[str]
     sync_dirs: Mapping[str, str]  # As typed, and in full.
     weights_only: bool
     exclude_state: tuple[str, ...]
@@ -116,6 +116,15 @@ def flag(value: object, argument: str) -> bool:
     if not isinstance(value, bool):
         raise ConfigurationError(f"{argument} must be True or False, not {value!r}.")
     return value
+
+
+def kinds_of_artifact(value: object) -> frozenset[str]:
+    kinds = ("logs", "models")
+    if isinstance(value, bool):
+        return frozenset(kinds if value else ())
+    if value not in kinds:
+        raise ConfigurationError(f'sync_artifacts must be True, False, "logs" or "models", not {value!r}.')
+    return frozenset([str(value)])
 
 
 def folders(value: Any) -> dict[str, str]:

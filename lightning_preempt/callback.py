@@ -55,7 +55,7 @@ class PreemptCheckpoint(WithSettings, Callback):
         hang_timeout: End a job in which no rank has got any further for this long, with every rank's stack. It must
             be longer than the longest batch or hook, compiling included.
         sync_artifacts: Keep the local files of `ModelCheckpoint`, `CSVLogger` and `TensorBoardLogger` in the store,
-            and bring them back on a resume.
+            and bring them back on a resume. "models" or "logs" keeps only those.
         sync_dirs: Local folders to treat likewise, of up to 10 GiB and 10,000 files each.
         weights_only: `False` lets a resume run pickled code from the store, as in `torch.load`.
         exclude_state: Glob patterns of attributes that a resume leaves alone, as the log spells them, such as

@@ -1,17 +1,20 @@
 """Writes a checkpoint out as an ordinary file."""
 
 import os
+import pickle
 import shutil
 from argparse import Namespace
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import NamedTuple, TypeVar
 
 import psutil
 import torch
 from safetensors.torch import save_file
 
-from lightning_preempt._errors import ConfigurationError, StoreError
+from lightning_preempt._cli.inventory import only_job, take_inventory
+from lightning_preempt._errors import CheckpointNotFoundError, ConfigurationError, PreemptError, StoreError
 from lightning_preempt._io.fallback import load
 from lightning_preempt._io.flatten import Json, is_placeholder
 from lightning_preempt._io.keys import OPTIONAL_KEYS, StateTree, without_our_keys
@@ -22,26 +25,97 @@ from lightning_preempt._processes import this_machine
 from lightning_preempt._secrets import PLACEHOLDER
 from lightning_preempt._state.module import plain_name
 from lightning_preempt._state.optimizers import has_zero_partitions
+from lightning_preempt._store.chunks import ChunkStore
 from lightning_preempt._store.manifest import checksum
 from lightning_preempt._store.store import Store
 
+T = TypeVar("T")
 
-def export(store: Store, out: Path, prefix: str | None, *, weights_only: bool) -> tuple[Store, list[str]]:
-    """Returns the folder of the checkpoint that was written, and what the file lacks."""
-    select = (lambda tree: _only_weights(tree, prefix or "")) if prefix or out.suffix == ".safetensors" else None
-    loaded = load(store, LoadOptions(weights_only, select=select))
-    state = without_our_keys(loaded.state)
-    omissions = _make_ordinary(state) if out.suffix == ".ckpt" and isinstance(state, dict) else []
+
+class Selection(NamedTuple):
+    """What to write."""
+
+    prefix: str | None = None
+    step: int | None = None
+    best: bool = False
+    dtype: str | None = None
+
+
+def export(store: Store, out: Path, wanted: Selection, *, weights_only: bool) -> tuple[str, list[str]]:
+    """Returns where the state came from, and what the file lacks."""
+    prefix = wanted.prefix or ("" if out.suffix == ".safetensors" else None)
     try:
         with _replacing(out) as partial:
+            if wanted.best:
+                source, state = _read_best(store, partial.with_name("best"), prefix, weights_only=weights_only)
+            else:
+                source, state = _read(store, wanted.step, prefix, weights_only=weights_only)
+            if wanted.prefix and out.suffix == ".safetensors":
+                _refuse_adapters(state["state_dict"])
+            if wanted.dtype:
+                _cast(state.get("state_dict", state), getattr(torch, wanted.dtype))
+            omissions = _make_ordinary(state) if out.suffix == ".ckpt" and isinstance(state, dict) else []
             if out.suffix == ".safetensors":
                 save_file(_weights(state["state_dict"]), partial, metadata={"format": "pt"})
             else:
                 with open(partial, "wb") as file:
                     torch.save(state, file)
+    except PreemptError:
+        raise
     except (OSError, RuntimeError) as error:
         raise StoreError(printable(f"Cannot write {out}: {error}")) from None
-    return loaded.folder, omissions
+    return source, omissions
+
+
+def _read(store: Store, step: int | None, prefix: str | None, *, weights_only: bool) -> tuple[str, StateTree]:
+    if step is not None:
+        entries = take_inventory(*only_job(store)).entries
+        if not (found := [entry.folder for entry in entries if entry.name.step == step]):
+            known = listed(sorted({entry.name.step for entry in entries}), 20, ", ") or "none"
+            raise CheckpointNotFoundError(f"{store} has no checkpoint of step {step}. It has: {known}.")
+        if len(found) > 1:
+            raise ConfigurationError(f"Several checkpoints are of step {step}. Give the URL of one: {listed(found)}")
+        store = found[0]
+    select = None if prefix is None else lambda tree: _only_weights(tree, prefix)
+    loaded = load(store, LoadOptions(weights_only, select=select))
+    return loaded.folder.url, without_our_keys(loaded.state)
+
+
+def _read_best(store: Store, scratch: Path, prefix: str | None, *, weights_only: bool) -> tuple[str, StateTree]:
+    """ModelCheckpoint's best file, from among the synced ones."""
+    inventory = take_inventory(*only_job(store))
+    newest = next(iter(inventory.candidates()), None)
+    if not (newest and (best := newest.best)):
+        raise CheckpointNotFoundError(
+            f"{store} has no best model. That takes a ModelCheckpoint with a monitor, whose files are synced."
+        )
+    file = newest.synced[str(best["source"])][str(best["file"])]
+    ChunkStore(inventory.job.store).fetch(file, str(scratch), os.replace, lambda size: None)
+    try:
+        state = torch.load(scratch, "cpu", weights_only=weights_only)
+    except pickle.UnpicklingError:
+        raise ConfigurationError(
+            f"{printable(str(best['file']))} holds pickled objects. Pass --no-weights-only, or fetch it with `files`."
+        ) from None
+    if prefix is not None:
+        state = {"state_dict": _under({plain_name(name): each for name, each in state["state_dict"].items()}, prefix)}
+    return f"{best['file']} of {newest.folder.url}", state
+
+
+def _cast(state_dict: StateTree, dtype: torch.dtype) -> None:
+    for name, tensor in state_dict.items():
+        if isinstance(tensor, torch.Tensor) and tensor.is_floating_point():
+            state_dict[name] = tensor.to(dtype)
+            if state_dict[name].isinf().sum() > tensor.isinf().sum():
+                raise ConfigurationError(f"{name!r} holds values that are too large for {dtype}. Choose another.")
+
+
+def _refuse_adapters(state_dict: StateTree) -> None:
+    if any(".base_layer." in f".{name}" or ".lora_A." in name for name in state_dict):
+        raise ConfigurationError(
+            "These are a PEFT model's weights, which from_pretrained would open as a random model. Export to a .ckpt "
+            "file, load that into your module, and call save_pretrained on its model, or on merge_and_unload()."
+        )
 
 
 @contextmanager
@@ -71,8 +145,12 @@ def _only_weights(tree: Json, prefix: str) -> Json:
     weights = {plain_name(str(name)): node for name, node in items_of(state_dict)}
     if state_dict is tree and (modules := {key: node for key, node in weights.items() if _is_state_dict(node)}):
         weights = {plain_name(f"{key}.{name}"): each for key, node in modules.items() for name, each in items_of(node)}
+    return {"dict": [["state_dict", {"dict": list(map(list, _under(weights, prefix).items()))}]]}
+
+
+def _under(weights: dict[str, T], prefix: str) -> dict[str, T]:
     start = f"{plain_name(prefix.strip('.'))}.".removeprefix(".")
-    if not (chosen := [[name.removeprefix(start), node] for name, node in weights.items() if name.startswith(start)]):
+    if not (chosen := {name.removeprefix(start): each for name, each in weights.items() if name.startswith(start)}):
         depth = max(1, start.count("."))
         paths = [name.split(".")[:-1] for name in weights]
         known = sorted(
@@ -81,7 +159,7 @@ def _only_weights(tree: Json, prefix: str) -> Json:
         )
         there = f"These exist: {listed(known, 20, ', ')}" if known else "The weights have no prefix, if there are any."
         raise ConfigurationError(f"No weight's name begins with {printable(repr(start))}. {there}")
-    return {"dict": [["state_dict", {"dict": chosen}]]}
+    return chosen
 
 
 def _is_state_dict(node: Json) -> bool:

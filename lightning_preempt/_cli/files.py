@@ -4,6 +4,7 @@ import itertools
 import os
 import re
 from collections.abc import Callable, Collection
+from fnmatch import fnmatchcase
 from pathlib import Path
 
 from lightning_preempt._cli.inventory import only_job, take_inventory
@@ -16,19 +17,34 @@ from lightning_preempt._store.manifest import SyncedFile, SyncedFolders
 from lightning_preempt._store.store import Store
 
 
+class SyncedFiles:
+    """Those of one checkpoint that match `pattern`, by the paths that a download gives them."""
+
+    def __init__(self, store: Store, pattern: str) -> None:
+        self.job, (self.folder, *self.other_trainings) = _job_and_checkpoints(store)
+        files: dict[Path, SyncedFile] = {}
+        taken: list[str] = []
+        for key, held in _synced(Job(self.job), self.folder).items():
+            taken.append(_folder_name(key, taken))
+            files.update({Path(taken[-1], name): file for name, file in held.items()})
+        if not files:
+            raise CheckpointNotFoundError(f"{self.folder} has no synced files. See sync_artifacts and sync_dirs.")
+        self.files = {
+            path: file
+            for path, file in files.items()
+            if any(text == pattern or fnmatchcase(text, pattern) for text in (path.name, str(path)))
+        }
+        if not self.files:
+            raise CheckpointNotFoundError(printable(f"No file matches {pattern}. These exist: {listed(list(files))}"))
+
+
 class Download:
     """Making one checks all that can be checked before anything is written."""
 
-    def __init__(self, store: Store, out: Path, *, force: bool) -> None:
-        job, (self.folder, *self.other_trainings) = _job_and_checkpoints(store)
-        self._chunks = ChunkStore(job)
-        self.files: dict[Path, SyncedFile] = {}
-        taken: list[str] = []
-        for key, held in _synced(Job(job), self.folder).items():
-            taken.append(_folder_name(key, taken))
-            self.files.update({out / taken[-1] / name: file for name, file in held.items()})
-        if not self.files:
-            raise CheckpointNotFoundError(f"{self.folder} has no synced files. See sync_artifacts and sync_dirs.")
+    def __init__(self, synced: SyncedFiles, out: Path, *, force: bool) -> None:
+        self.folder = synced.folder
+        self._chunks = ChunkStore(synced.job)
+        self.files = {out / path: file for path, file in synced.files.items()}
         if outside := [str(path) for path in self.files if not path.parent.resolve().is_relative_to(out.resolve())]:
             raise ConfigurationError(f"A link would lead {listed(outside)} out of OUT. Choose another folder.")
         self._present = {path for path, file in self.files.items() if is_same(file, str(path))}

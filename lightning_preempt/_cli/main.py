@@ -14,7 +14,7 @@ import click
 
 from lightning_preempt._cli import display, listing, pruning
 from lightning_preempt._cli import status as reports
-from lightning_preempt._cli.files import Download
+from lightning_preempt._cli.files import Download, SyncedFiles
 from lightning_preempt._cli.health import STATES
 from lightning_preempt._cli.inventory import (
     find_checkpoints,
@@ -162,38 +162,54 @@ def verify(store: Store, as_json: bool) -> None:
 @click.argument("out", type=click.Path(dir_okay=False, path_type=Path))
 @click.option("--force", is_flag=True, help="Replace OUT if it exists.")
 @click.option("--prefix", help='Write only the weights under this prefix, such as "model.", and without it.')
+@click.option("--step", type=click.IntRange(0), help="Take the job's checkpoint of this step.")
+@click.option("--best", is_flag=True, help="Take ModelCheckpoint's best file.")
+@click.option("--dtype", type=click.Choice(["float32", "bfloat16", "float16"]), help="Cast the floating-point weights.")
 @click.option("--no-weights-only", "runs_code", is_flag=True, help="Let the load run pickled code from the store.")
-def export(store: Store, out: Path, force: bool, prefix: str | None, runs_code: bool, as_json: bool) -> None:
+def export(store: Store, out: Path, force: bool, runs_code: bool, as_json: bool, **selection: Any) -> None:
     """Write a checkpoint as a .ckpt file, or its weights as .safetensors.
 
     A job's URL means its newest valid checkpoint.
     """
     if out.suffix not in (".ckpt", ".safetensors") or ":/" in str(out):
         raise ConfigurationError("OUT must be a local file whose name ends in .ckpt or .safetensors.")
+    if selection["best"] and selection["step"] is not None:
+        raise ConfigurationError("Give --best or --step, not both.")
     refuse_unexpanded(out.parent, "OUT")
     if (out := out.expanduser()).exists() and not force:
         raise ConfigurationError(f"{printable(str(out))} exists. Pass --force to replace it.")
     from lightning_preempt._cli import export as exporting
 
     with _cleaning_up_on_sigterm():
-        source, omissions = exporting.export(store, out, prefix, weights_only=not runs_code)
+        source, omissions = exporting.export(store, out, exporting.Selection(**selection), weights_only=not runs_code)
     for omission in omissions:
         click.echo(f"Warning: {printable(omission)}", err=True)
     if as_json:
-        display.as_json({"url": source.url, "out": str(out)})
+        display.as_json({"url": source, "out": str(out)})
     else:
-        click.echo(f"Wrote {printable(str(out))} from {source}")
+        click.echo(f"Wrote {printable(str(out))} from {printable(source)}")
 
 
-@_on_store("files s3://my-bucket/runs/8841 out/")
-@click.argument("out", type=click.Path(file_okay=False, path_type=Path))
+@_on_store("files s3://my-bucket/runs/8841", "files s3://my-bucket/runs/8841 out/ --match '*.csv'")
+@click.argument("out", type=click.Path(file_okay=False, path_type=Path), required=False)
+@click.option("--match", "pattern", metavar="GLOB", default="*", help="Only files with such a name, or path in OUT.")
 @click.option("--force", is_flag=True, help="Replace files in OUT that differ from the stored ones.")
-def files(store: Store, out: Path, force: bool, as_json: bool) -> None:
-    """Fetch a job's synced files, such as its best models, into a folder."""
+def files(store: Store, out: Path | None, pattern: str, force: bool, as_json: bool) -> None:
+    """List a job's synced files, such as its best models, or fetch them into OUT."""
+    synced = SyncedFiles(store, pattern)
+    others = "".join(f"The job has another training. For its files, give {each}\n" for each in synced.other_trainings)
+    if out is None:
+        sizes = {str(path): file.size for path, file in synced.files.items()}
+        if as_json:
+            display.as_json({"url": synced.folder.url, "bytes": sizes})
+        else:
+            display.table(["size", "file"], [[display.size(size), path] for path, size in sizes.items()])
+        click.echo(others, nl=False, err=True)
+        return
     if ":/" in str(out):
         raise ConfigurationError("OUT must be a local folder.")
     refuse_unexpanded(out, "OUT")
-    download = Download(store, out.expanduser(), force=force)
+    download = Download(synced, out.expanduser(), force=force)
     total = sum(file.size for file in download.files.values())
     with _cleaning_up_on_sigterm(), Wait("Fetching", total).shown() as advance:
         damage = download.run(advance)
@@ -203,8 +219,7 @@ def files(store: Store, out: Path, force: bool, as_json: bool) -> None:
     else:
         click.echo("".join(f"{printable(path)}\n" for path in fetched), nl=False)
         click.echo(f"Fetched {counted(len(fetched), 'file')} from {download.folder}")
-    for other in download.other_trainings:
-        click.echo(f"The job has another training. For its files, give {other}", err=True)
+    click.echo(others, nl=False, err=True)
     for path, problem in damage.items():
         click.echo(f"Error: {printable(str(path))} is damaged in the store: {problem}.", err=True)
     if damage:

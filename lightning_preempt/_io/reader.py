@@ -1,17 +1,20 @@
 """A load: fetch one rank's part of a checkpoint in parallel, verifying each file as it arrives."""
 
 import json
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from concurrent.futures import FIRST_COMPLETED, Future, wait
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
+
+import torch
 
 from lightning_preempt._collector import gc_paused
 from lightning_preempt._errors import IncompatibleCheckpointError, PreemptError, StoreError
 from lightning_preempt._io.assembly import Assembly
 from lightning_preempt._io.flatten import Json
 from lightning_preempt._io.fragments import FlatPart, Part
+from lightning_preempt._io.held import HeldShards
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._io.rebuild import rebuild, tensor_names
 from lightning_preempt._io.relay import Relay
@@ -33,6 +36,7 @@ class LoadTarget(NamedTuple):
 
     templates: Templates | None = None
     classes: ScriptClasses | None = None
+    held: Mapping[str, torch.Tensor] | None = None  # By their stored names: tensors that may be just what is stored.
 
 
 @dataclass(frozen=True)
@@ -120,10 +124,12 @@ class _RankLoad:
                     parts[name] = dtensors.part_of(template)
                     self._templates[name] = template
             self.assembly = Assembly(stored, parts)
+            self._held = HeldShards(options.target.held or {}, stored, self.assembly)
 
     def fetch(self, file: str, to_pass_on: Future[None] | None) -> None:
         with _failure_is_no_damage(self._folder), self.assembly.receiving(file, self._files[file].size) as buffers:
-            checkpoint.read_file_into(self._folder, file, self._files[file], buffers)
+            if not (self.assembly.is_read_in_place(file) and self._held.fill(file, self._files[file], buffers)):
+                checkpoint.read_file_into(self._folder, file, self._files[file], buffers)
         if to_pass_on:
             self._kept[file] = buffers
             to_pass_on.set_result(None)
@@ -145,7 +151,7 @@ class _RankLoad:
             raise StoreError(
                 f"A shard of {self._folder} was corrupted between two ranks. Check their network and memory."
             )
-        templates, classes = self._options.target
+        templates, classes, _ = self._options.target
         tensors = self.assembly.tensors
         tensors.update({name: dtensors.like(template, tensors[name]) for name, template in self._templates.items()})
         with _failure_is_no_damage(self._folder):

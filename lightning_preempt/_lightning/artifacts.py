@@ -172,13 +172,15 @@ def _local_model_checkpoints(trainer: Trainer) -> list["ModelCheckpoint"]:
     return [callback for callback in found if callback.dirpath and not scheme_of(str(callback.dirpath))]
 
 
-def find_sources(trainer: Trainer, patches: Patches) -> dict[str, ArtifactSource]:
+def find_sources(trainer: Trainer, kinds: Collection[str], patches: Patches) -> dict[str, ArtifactSource]:
     """Call after `setup`, where ModelCheckpoint settles on its folder."""
     loggers = import_from(trainer, "loggers")
     sources: list[ArtifactSource] = [
-        ModelCheckpointFiles(trainer, callback, patches) for callback in _local_model_checkpoints(trainer)
+        ModelCheckpointFiles(trainer, callback, patches)
+        for callback in _local_model_checkpoints(trainer)
+        if "models" in kinds
     ]
     for kind, source in [(loggers.CSVLogger, CsvHistory), (loggers.TensorBoardLogger, TensorBoardHistory)]:
         local = [logger for logger in trainer.loggers if isinstance(logger, kind) and not scheme_of(logger.log_dir)]
-        sources += [source(number, logger) for number, logger in enumerate(local)]
+        sources += [source(number, logger) for number, logger in enumerate(local) if "logs" in kinds]
     return {source.key: source for source in sources}

@@ -27,6 +27,7 @@ class SavedProgress(TypedDict, total=False):
     should_stop: bool
     accumulate_grad_batches: int
     configured_accumulation: int
+    last_saves: dict[str, tuple[int, str]]
     outputs: dict[str, tuple[list[Any], devices.Placement]]  # Only in formats 1 and 2: the module's lists of them.
 
 
@@ -56,6 +57,7 @@ class LoopProgress:
             "should_stop": trainer.should_stop and not workarounds.is_out_of_time(trainer),
             "accumulate_grad_batches": trainer.accumulate_grad_batches,
             "configured_accumulation": self._configured_accumulation,
+            "last_saves": workarounds.last_saves(trainer),
         }
 
     # A resume, in this order.
@@ -129,6 +131,7 @@ class LoopProgress:
             if not self._has_moved:
                 setattr(module, name, devices.placed(held, placement, module.device))
         workarounds.move_progress_bar(trainer)
+        workarounds.recall_last_saves(trainer, saved.get("last_saves", {}))
         trainer.should_stop |= saved["should_stop"]
         return caveats
 

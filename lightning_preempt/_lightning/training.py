@@ -140,7 +140,7 @@ class Fit(Training):
         return self.model.templates()
 
     def artifact_sources(self) -> dict[str, ArtifactSource]:
-        sources = find_sources(self._trainer, self._patches) if self.settings.sync_artifacts else {}
+        sources = find_sources(self._trainer, self.settings.sync_artifacts, self._patches)
         refuse_syncing_secrets(self._trainer, self.settings, sources)
         return sources
 

@@ -1,5 +1,6 @@
 """What Lightning's own callbacks and loops need from a resume that their hooks do not give them."""
 
+import os
 from collections.abc import Callable
 from contextlib import AbstractContextManager
 from functools import partial
@@ -88,6 +89,25 @@ def keep_patience(trainer: Trainer, checkpoint: StateTree) -> bool:
                     state.update({key: value for key, value in stopping.state_dict().items() if key.startswith("stop")})
             state["patience"] = stopping.patience
     return bool(has_more) and all(has_more)
+
+
+def last_saves(trainer: Trainer) -> dict[str, tuple[int, str]]:
+    """What each ModelCheckpoint goes by to write a step or `last.ckpt` only once, and leaves out of its state."""
+    return {
+        each.state_key: (each._last_global_step_saved, os.path.relpath(each._last_checkpoint_saved, each.dirpath))
+        for each in callbacks_of_kind(trainer, "ModelCheckpoint")
+        if each._last_checkpoint_saved and each.dirpath
+    }
+
+
+def recall_last_saves(trainer: Trainer, saves: dict[str, tuple[int, str]]) -> None:
+    """Every rank must call this. A file that has gone with the machine is better written again."""
+    for each in callbacks_of_kind(trainer, "ModelCheckpoint"):
+        if each.state_key in saves and each.dirpath:
+            step, name = saves[each.state_key]
+            if each.file_exists(path := os.path.join(each.dirpath, name), trainer):
+                each._last_global_step_saved = step
+                each._last_checkpoint_saved = path
 
 
 def given_loaders(trainer: Trainer) -> dict[str, Any]:

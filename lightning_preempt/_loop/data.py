@@ -59,7 +59,7 @@ class Pass:
         self.index = 0  # Of the next batch.
         self.length = length(given)
         self._iterator: Iterator[object] = iter(())
-        self._device = given._device if is_fabrics(given, "DataLoader") else None
+        self._target = given.device if is_fabrics(given, "DataLoader") else None
 
     def start(self) -> None:
         if is_fabrics(self.given, "DataLoader"):
@@ -72,7 +72,7 @@ class Pass:
     def fetch(self) -> object:
         batch = next(self._iterator)
         self.index += 1
-        return fabrics_function(self.given, "move_data_to_device")(batch, self._device) if self._device else batch
+        return fabrics_function(self.given, "move_data_to_device")(batch, self._target) if self._target else batch
 
     def peek(self) -> list[object]:
         is_safe = self.position is None or isinstance(self.position, IndexedPosition)

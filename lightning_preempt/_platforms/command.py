@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator
 from lightning_preempt._secrets import is_secret
 
 _FIRST_FOLDER = os.getcwd()  # Hydra and others change it later.
+_WORKER_OF_RAY = "ray/_private/workers/default_worker.py"
 _OF_THE_MACHINE = re.compile(
     r"(^|[_.-])(workers|num_procs?|n_jobs|threads|cpus|gpus|devices?|pin_memory|prefetch_factor|world_size"
     r"|(local|global|node)[_-]rank|host|hostname|port|pid|verbose)$"
@@ -54,9 +55,10 @@ def _script() -> str | None:
 
 
 def _arguments() -> Iterator[tuple[str, str]]:
-    """Each word, with the option that it may be the value of. Those of a notebook are its kernel's."""
+    """Each word, with the option that it may be the value of. Those of a notebook or of Ray's worker are not the user's."""
     option = ""
-    for word in sys.argv[1:] if hasattr(sys.modules["__main__"], "__file__") else ():
+    script = getattr(sys.modules["__main__"], "__file__", None)
+    for word in sys.argv[1:] if script and not script.endswith(_WORKER_OF_RAY) else ():
         name, equals, value = word.partition("=")
         if equals and re.fullmatch(r"[\w.+~-]+", name):
             yield from (("", name), (name, value))

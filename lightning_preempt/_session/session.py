@@ -123,7 +123,7 @@ class Session:
         settings = self.settings = rerun.settings
         manager = self.manager
         self._classes = training.classes()
-        target = LoadTarget(training.templates(), self._classes)
+        target = LoadTarget(training.templates(), self._classes, training.frozen_weights())
         checkpoint = manager.load_latest(rerun.choice.number, target, rerun.choice.goes_on_from)
         if warm_start and ranks.on_first(lambda: rerun.prefers_handed_in(warm_start, checkpoint)) and checkpoint:
             checkpoint = None

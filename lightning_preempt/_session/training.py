@@ -156,6 +156,11 @@ class Training(abc.ABC):
         """Which part of each stored tensor this rank needs. `None` loads them whole."""
         return None
 
+    def frozen_weights(self) -> dict[str, torch.Tensor]:
+        """By the names that a save gives them."""
+        parameters = self.model.parameters().items()
+        return {f"state_dict/{name}": each for name, each in parameters if not each.requires_grad}
+
     def artifact_sources(self) -> dict[str, ArtifactSource]:
         return {}
 

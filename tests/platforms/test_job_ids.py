@@ -8,6 +8,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from lightning_preempt import ConfigurationError, PreemptCheckpoint, job_id
+from lightning_preempt._platforms import command
 from lightning_preempt._platforms.job_ids import folder_name
 from tests.support.processes import Launch
 from tests.support.training import Script, steps
@@ -114,3 +115,13 @@ def test_any_id_is_one_safe_folder_that_no_other_id_gets(key):
     assert set(name) <= set("abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ0123456789._-=")
     assert name == key or folder_name(name) != name
     assert name != folder_name(f"{key}/")
+
+
+def test_arguments_of_rays_worker_are_no_part_of_the_command(monkeypatch):
+    def digests(script):
+        monkeypatch.setattr("__main__.__file__", script, raising=False)
+        for token in (1, 2):
+            monkeypatch.setattr("sys.argv", [script, f"--startup-token={token}"])
+            yield command.digest()
+
+    assert [len(set(digests(each))) for each in ("/lib/ray/_private/workers/default_worker.py", "train.py")] == [1, 2]
