@@ -158,14 +158,18 @@ def fine_tuning():
     """Three attempts, of 3, 2 and 1 saves."""
 
     def attempt(steps):
-        puts = count_bytes(Bucket, "put", total)
+        puts, gets = count_bytes(Bucket, "put", total), count_bytes(Bucket, "get_into", total)
         fit(Stack(58, 1024, frozen=57), PreemptCheckpoint(root, job_id=1, every_n_train_steps=1), max_steps=steps)
-        return puts
+        return puts, sum(size for _, size in gets)
 
     with bucket("s3", bytes_per_second=None) as root:
-        puts = [put for steps in (3, 5, 6) for put in in_own_process(attempt, steps)]
+        attempts = [in_own_process(attempt, steps) for steps in (3, 5, 6)]
+    puts = [put for each, _ in attempts for put in each]
     uploaded = [sum(size for path, size in puts if f"-step{step}/" in path) for step in range(1, 7)]
-    return {"percent of the state uploaded by each save": [100 * size / uploaded[0] for size in uploaded]}
+    return {
+        "percent of the state uploaded by each save": [100 * size / uploaded[0] for size in uploaded],
+        "percent read by each resume": [100 * read / uploaded[0] for _, read in attempts[1:]],
+    }
 
 
 def kept_checkpoints():

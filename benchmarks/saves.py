@@ -14,6 +14,8 @@ from benchmarks.arms import OURS, BareCopy, Dcp, flush
 from benchmarks.fits import Stack, fit
 from benchmarks.tools import bucket, in_own_process, timed
 from lightning_preempt import PreemptCheckpoint
+from lightning_preempt._io import shards
+from lightning_preempt._lightning.fit_loop import FitLoop
 from lightning_preempt._manager.manager import CheckpointManager
 from lightning_preempt._session.attempt import RunningAttempt
 from tests.support.processes import Launch, note
@@ -81,6 +83,14 @@ class Ours:
         return self.callbacks[0]._fit.session.manager.is_saving
 
 
+class OursBlocking(Ours):
+    """It copies all of the state before the next step, as on a GPU."""
+
+    def __init__(self, root):
+        super().__init__(root)
+        shards.can_defer = lambda tensor: False
+
+
 class Lightning:
     """Saves as ModelCheckpoint does, and does not sync its files."""
 
@@ -111,6 +121,7 @@ class WithDcp:
 
 ARMS = {
     OURS: Ours,
+    f"{OURS}, blocking copy": OursBlocking,
     "Lightning default": lambda root: Lightning(root, TorchCheckpointIO()),
     "Lightning AsyncCheckpointIO": lambda root: Lightning(root, AsyncCheckpointIO(TorchCheckpointIO())),
     "DCP async_save": WithDcp,
@@ -165,7 +176,9 @@ def compare(store, model, saves, names=ARMS):
     results = {}
     for name in names:
         with tempfile.TemporaryDirectory() if store == "disk" else contextlib.nullcontext(store) as root:
-            results[name] = in_own_process(run, name, root, model, saves if name == OURS else max(2, saves // 3))
+            results[name] = in_own_process(
+                run, name, root, model, saves if name.startswith(OURS) else max(2, saves // 3)
+            )
             flush(root)
     return results
 
@@ -209,10 +222,10 @@ def stall_of_ranks():
 
 
 def idle_step():
-    """The time within the callback on a step that does not save."""
+    """The training thread's CPU time within the callback, on a step that does not save."""
 
     def main(ranks):
-        record(PreemptCheckpoint, "_on_boundary", seconds := [])
+        record(FitLoop, "_boundary", seconds := [], time.thread_time)
         fit(Modelled(1, 4, 10), PreemptCheckpoint(root, every_n_train_steps=10**9), ranks=ranks, max_steps=600)
         note("ms", 1000 * statistics.median(seconds))
 
@@ -225,11 +238,11 @@ def idle_step():
     return results
 
 
-def record(owner, name, seconds):
+def record(owner, name, seconds, clock=time.perf_counter):
     def timing(*arguments, **options):
-        began = time.perf_counter()
+        began = clock()
         result = original(*arguments, **options)
-        seconds.append(time.perf_counter() - began)
+        seconds.append(clock() - began)
         return result
 
     original = getattr(owner, name)

@@ -55,7 +55,7 @@ def _script() -> str | None:
 
 
 def _arguments() -> Iterator[tuple[str, str]]:
-    """Each word, with the option that it may be the value of. Those of a notebook or of Ray's worker are not the user's."""
+    """Each word, with the option that it may be the value of. A notebook's and a Ray worker's are not the user's."""
     option = ""
     script = getattr(sys.modules["__main__"], "__file__", None)
     for word in sys.argv[1:] if script and not script.endswith(_WORKER_OF_RAY) else ():
