@@ -6,8 +6,7 @@ import time
 import pytest
 from torch.utils.data import DataLoader
 
-from lightning_preempt._lightning import steps as recording
-from lightning_preempt._session import resume_check
+from lightning_preempt._session import recorder, resume_check
 from lightning_preempt._store.backends import Folder
 from tests.checks.test_resume_check import Hidden, fingerprints, interrupt, verdict
 from tests.cli.test_command import run as command
@@ -43,8 +42,8 @@ def test_fingerprints_go_with_their_checkpoints(tmp_path):
 
 def test_only_the_step_after_a_save_is_looked_at(tmp_path):
     def count_digests():
-        digest = recording.digest_batch
-        recording.digest_batch = lambda *arguments: (note("digest"), digest(*arguments))[1]
+        digest = recorder.digest_batch
+        recorder.digest_batch = lambda *arguments: (note("digest"), digest(*arguments))[1]
 
     keys = [
         key for key, _ in Script(val=None).launch(tmp_path, before=count_digests, every_n_train_steps=5).ok().events()
@@ -57,7 +56,7 @@ def failing_fingerprints():
     Folder._write = lambda *args: os.mkdir("/") if "_fingerprints" in args[1] else write(*args)
 
 
-@pytest.mark.parametrize("fault", [failing_fingerprints, lambda: setattr(recording, "digest_batch", None)])
+@pytest.mark.parametrize("fault", [failing_fingerprints, lambda: setattr(recorder, "digest_batch", None)])
 def test_fingerprint_that_fails_does_not_touch_training(tmp_path, fault):
     assert_continues(Script().launch(tmp_path, before=fault, **EVERY).ok(), Script().launch().ok(), 0, 1)
     assert steps(tmp_path) == [12, 6]

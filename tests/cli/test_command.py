@@ -194,8 +194,9 @@ def test_prune_spares_a_checkpoint_while_a_fresh_line_has_none(root):
 def test_prune_keeps_a_finished_stage_of_an_unfinished_job(root):
     Script().launch(root, kill_at(3), job_id="done", name="b").killed()
     assert run("prune", root, "--finished", "--json")["jobs"] == []
+    size = sum(len(data) for data in contents(root / "done/a/_checkpoints").values())
     assert run("prune", root / "done/a", "--finished", "--json")["jobs"] == [
-        {"url": str(root / "done/a"), "synced_bytes": 0}
+        {"url": str(root / "done/a"), "bytes": size, "synced_bytes": 0}
     ]
 
 
@@ -222,7 +223,7 @@ def test_prune_whole_jobs(root):
     [
         (["ls", "absent"], 4, "no job at or below"),
         (["ls", "s3:/bucket"], 2, "s3://bucket"),
-        (["status", "."], 2, "is not a job"),
+        (["status", "absent"], 4, "no job at or below"),
         (["prune", "."], 2, "Say what to delete"),
         (["prune", ".", "--delete-job", "--yes"], 2, "is not a job"),
         (["prune", ".", "--older-than", "soon"], 2, "length of time"),

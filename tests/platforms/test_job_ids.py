@@ -120,8 +120,8 @@ def test_any_id_is_one_safe_folder_that_no_other_id_gets(key):
 def test_arguments_of_rays_worker_are_no_part_of_the_command(monkeypatch):
     def digests(script):
         monkeypatch.setattr("__main__.__file__", script, raising=False)
-        for token in (1, 2):
-            monkeypatch.setattr("sys.argv", [script, f"--startup-token={token}"])
+        for number in (1, 2):
+            monkeypatch.setattr("sys.argv", [script, f"--worker-launch-time-ms={number}"])
             yield command.digest()
 
     assert [len(set(digests(each))) for each in ("/lib/ray/_private/workers/default_worker.py", "train.py")] == [1, 2]

@@ -8,7 +8,7 @@ import pytest
 from lightning.pytorch.callbacks import EarlyStopping
 
 from lightning_preempt import PreemptCheckpoint, load_checkpoint
-from tests.support.damage import contents, flip, folders, make_newer
+from tests.support.damage import assert_only_a_refusal_was_noted, contents, flip, folders, make_newer
 from tests.support.processes import Launch, note
 from tests.support.sweep import assert_continues
 from tests.support.training import JOB, At, Model, Script, digest, kill_at, loader, steps
@@ -53,7 +53,7 @@ def test_none_usable_is_an_error_unless_told_to_restart(killed, result):
         flip(folder / SHARD)
     before = contents(killed)
     SCRIPT.launch(killed).refused("DamagedCheckpointError", 'on_corrupt="restart"', "step 2: rank0")
-    assert contents(killed) == before
+    assert_only_a_refusal_was_noted(killed, before)
     run = SCRIPT.launch(killed, on_corrupt="restart").ok()
     assert (run["start"], run["result"]) == (0, result)
 

@@ -10,7 +10,7 @@ import pytest
 import torch
 from torch.utils.data import DataLoader
 
-from tests.support.damage import contents
+from tests.support.damage import assert_only_a_refusal_was_noted, contents
 from tests.support.training import Model, Script, kill_at, loader
 
 
@@ -29,7 +29,7 @@ def test_different_model_is_refused_and_disturbs_nothing(tmp_path):
     Script().launch(tmp_path, kill_at(3)).killed()
     before = contents(tmp_path)
     Script(lambda: Model(9)).launch(tmp_path).refused("job job", "backbone.0.weight was [8, 4] and is [9, 4]", "name=")
-    assert contents(tmp_path) == before
+    assert_only_a_refusal_was_noted(tmp_path, before)
     assert Script(lambda: Model(9)).launch(tmp_path, name="wider").ok()["start"] == 0
 
 
@@ -90,7 +90,7 @@ def finished(tmp_path_factory):
 def test_finished_job_is_not_handed_to_another_training(finished, changes, words):
     before = contents(finished)
     replace(Script(optimized(lr=0.01)), **changes).launch(finished).refused(words, "name=", "export")
-    assert contents(finished) == before
+    assert_only_a_refusal_was_noted(finished, before)
 
 
 def test_other_starting_weights_alone_are_no_other_training(finished):

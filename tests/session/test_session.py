@@ -9,6 +9,7 @@ import torch
 
 from lightning_preempt import IncompatibleCheckpointError, PreemptCheckpoint, SupersededError, list_checkpoints
 from tests.support.commands import ROOT
+from tests.support.damage import assert_only_a_refusal_was_noted, contents
 from tests.support.plain_loop import Crash, Net, train
 
 
@@ -84,10 +85,10 @@ def test_sigterm_saves_and_exits(settings):
 def test_other_model_is_refused_and_nothing_is_claimed(settings, tmp_path):
     with pytest.raises(Crash):
         train(settings(), 9, at(3, crash))
-    claims = sorted(tmp_path.glob("job/_attempts/*"))
+    before = contents(tmp_path)
     with pytest.raises(IncompatibleCheckpointError, match="different model"):
         train(settings(), 9, make_module=lambda: Net(width=3))
-    assert sorted(tmp_path.glob("job/_attempts/*")) == claims
+    assert_only_a_refusal_was_noted(tmp_path, before)
 
 
 def test_newer_attempt_stops_this_one(settings):

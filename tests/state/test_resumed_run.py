@@ -2,6 +2,7 @@
 
 import logging
 import pickle
+import time
 from dataclasses import replace
 
 import pytest
@@ -12,6 +13,7 @@ from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.state.test_contents import resumed
 from tests.support import habits, kinds
+from tests.support.internals import set_limits
 from tests.support.processes import note
 from tests.support.sweep import CAVEAT, assert_continues, assert_exact_everywhere
 from tests.support.training import At, Model, Samples, Script, kill_at, loader
@@ -32,10 +34,15 @@ def test_skipped_samples_are_not_loaded(tmp_path, workers):
 
 
 def test_replaying_a_stream_says_how_to_avoid_it(tmp_path, monkeypatch):
-    monkeypatch.setattr("lightning_preempt._state.loaders.streams._PROGRESS_SECONDS", -1)
-    output = resumed(Script(train=lambda: DataLoader(kinds.Stream(), 4)), tmp_path).output
+    def slowly(samples):
+        time.sleep(0.1)
+        return torch.stack(samples)
+
+    set_limits(monkeypatch, QUIET_SECONDS=0)
+    output = resumed(Script(train=lambda: DataLoader(kinds.Stream(), 4, collate_fn=slowly)), tmp_path).output
     assert "StatefulDataLoader" in output
-    assert "Replayed 2 of 2 batches" in output
+    assert "Replaying 2 batches of a stream" in output
+    assert "Replaying a stream: 0 of 1 batches" in output
 
 
 @pytest.mark.core

@@ -35,6 +35,14 @@ def contents(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+def assert_only_a_refusal_was_noted(folder, before):
+    now = contents(folder)
+    (added,) = now.keys() - before.keys()
+    assert added.match("_attempts/failure-*.json")
+    assert json.loads(now.pop(added))["outcome"] == "refused"
+    assert now == before
+
+
 def note_reads():
     read = Folder._read_into
     Folder._read_into = lambda self, path, into: (note("read", path.rpartition("/")[2]), read(self, path, into))[1]
