@@ -17,8 +17,9 @@ QUICK := tests/store tests/io/test_round_trip.py tests/io/test_sharing.py tests/
 demo: .venv/installed
 	$(BIN)/lightning-preempt demo
 
+# One more worker than two cores have, because many tests wait.
 test: .venv/dev-installed servers
-	$(BIN)/pytest -n 2 $(ARGS)
+	$(BIN)/pytest -n 3 $(ARGS)
 
 test-quick: .venv/dev-installed
 	$(BIN)/pytest -n 2 -m "not server" $(QUICK) $(ARGS)

@@ -1,5 +1,7 @@
+import importlib
 import os
 import uuid
+from contextlib import suppress
 from pathlib import Path
 
 import pytest
@@ -16,6 +18,10 @@ from lightning_preempt import PreemptCheckpoint  # noqa: F401
 from lightning_preempt._platforms import job_ids
 from tests.support import servers
 from tests.support.internals import set_limits
+
+for client in ("adlfs", "gcsfs", "s3fs"):  # So do Lightning's loggers, with whichever of these are installed.
+    with suppress(ImportError):
+        importlib.import_module(client)
 
 torch.set_num_threads(1)
 os.environ["LIGHTNING_PREEMPT_NOTICES"] = "off"
