@@ -27,9 +27,8 @@ test-quick: .venv/dev-installed
 test-exact: .venv/dev-installed
 	EVERY_BOUNDARY=1 $(BIN)/pytest -n 2 tests/state/test_exact.py tests/gpu/test_resume.py $(ARGS)
 
-# The GCS emulator comes from .venv.
-test-lowest: .venv/dev-installed .tools/lowest/installed servers
-	PATH="$$PATH:$(CURDIR)/$(BIN)" .tools/lowest/bin/python -m pytest -n 2 -m core $(ARGS)
+test-lowest: .tools/lowest/installed servers
+	.tools/lowest/bin/python -m pytest -n 3 -m core $(ARGS)
 
 test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%)
 	set -e; for version in $(OLDER_LIGHTNING); do \
@@ -44,7 +43,8 @@ test-projects: .tools/projects/installed
 
 test-launchers: .venv/dev-installed servers
 	LAUNCHERS=1 $(BIN)/pytest -n 2 tests/cli/test_rehearse_command.py tests/cli/test_demo.py \
-		tests/lightning/test_launchers.py tests/test_unattended.py tests/loop/test_promises.py $(ARGS)
+		tests/lightning/test_launchers.py tests/test_unattended.py tests/loop/test_promises.py \
+		tests/io/test_exit.py $(ARGS)
 
 test-sharded: .venv/dev-installed servers
 	SHARDED=1 $(BIN)/pytest -n 2 tests/sharded tests/lightning/test_strategies.py $(ARGS)
@@ -73,7 +73,8 @@ lint: .venv/dev-installed
 	$(BIN)/mypy
 
 soak: .venv/dev-installed servers
-	SOAK=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/faults tests/manager/test_state_machine.py
+	SOAK=1 $(BIN)/pytest -n 2 -rP --show-capture=stdout tests/faults tests/manager/test_state_machine.py \
+		tests/io/test_deferred.py
 
 bench: .venv/dev-installed servers
 	$(BIN)/python -m benchmarks $(ARGS)
@@ -100,7 +101,7 @@ servers:
 	$(CONDA_CREATE) --prefix $(CURDIR)/.tools/lowest pip 'python=$(call lowest,requires-python = ")' \
 		'pytorch==$(call lowest,"torch)=cpu_generic*' 'numpy==$(call lowest,"numpy)'
 	.tools/lowest/bin/python -m pip install --quiet $(filter-out torch==%,$(LOWEST)) \
-		pytest pytest-timeout pytest-xdist hypothesis omegaconf tensorboard
+		pytest pytest-timeout pytest-xdist hypothesis omegaconf tensorboard gcp-storage-emulator
 	.tools/lowest/bin/python -m pip install --quiet --no-deps --editable . 'torchdata==0.11.*'
 	touch $@
 

@@ -20,6 +20,7 @@ from lightning_preempt._log import listed
 from lightning_preempt._loop.block import Block
 from lightning_preempt._loop.contents import Contents
 from lightning_preempt._loop.data import Pass
+from lightning_preempt._loop.own_iterators import OwnIterators
 from lightning_preempt._loop.training import LoopTraining, Progress
 from lightning_preempt._patches import Patches
 from lightning_preempt._platforms import schedulers
@@ -70,6 +71,7 @@ class Course:
             )
             self.training = LoopTraining(contents, block, settings, max_steps, self._ranks, self._patches)
             self._recorders = [self.training.recorder]
+            self._own_iterators = OwnIterators(lambda: self._is_in_batch, self._patches)
             plan = current_plan()
             if not plan or plan.is_protected:
                 launcher = Launcher(contents.strategy)
@@ -308,6 +310,7 @@ class Course:
         self._is_in_batch = False
         self._total_at_fetch = counter.total
         counter.note_fetch()
+        self._own_iterators.end_batch()
         progress.batches += 1
         progress.window = progress.batches_in_window + 1 if has_stepped else progress.window
         progress.batches_in_window = 0 if has_stepped else progress.batches_in_window + 1

@@ -12,6 +12,7 @@ from tests.support.commands import ROOT, Command
 DEMO = ["-m", "lightning_preempt._cli", "demo"]
 
 
+@marks.launchers
 def test_demo_from_a_built_wheel_touches_only_what_it_created(tmp_path):
     source, site, store = tmp_path / "source", tmp_path / "site", tmp_path / "store"
     shutil.copytree(ROOT, source, ignore=shutil.ignore_patterns(".*", "*.egg-info", "build"))

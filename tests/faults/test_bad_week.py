@@ -123,7 +123,7 @@ FAULTS = [name for name in vars(Week) if not name.startswith("_") and name not i
 
 
 @pytest.mark.timeout(3000)
-@pytest.mark.parametrize("ranks", [pytest.param(1, marks=marks.soak), 2])
+@pytest.mark.parametrize("ranks", [1, pytest.param(2, marks=marks.soak)])
 def test_job_ends_with_the_undisturbed_bits_and_loses_no_commit(tmp_path, ranks, monkeypatch):
     monkeypatch.setattr(plan, "SHARD_BYTES", 16 << 10)
     set_limits(monkeypatch, WINDOW_PATIENCE_SECONDS=0.0)

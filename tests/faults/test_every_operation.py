@@ -2,6 +2,7 @@
 
 import errno
 import itertools
+import re
 import shutil
 
 import pytest
@@ -10,7 +11,7 @@ from lightning_preempt._io.writer import Writer
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.backends import Folder
 from tests.support import marks
-from tests.support.damage import flip, folders
+from tests.support.damage import contents, flip, folders
 from tests.support.operations import before_each_operation
 from tests.support.processes import Launch, kill_job, note
 from tests.support.training import Script, kill_at, steps
@@ -63,9 +64,22 @@ def assert_resumes_from(dirpath, step, result):
     return run
 
 
+def what_is_left(dirpath):
+    """The same after two faults between which nothing was written. Tokens and times differ from run to run."""
+    files = contents(dirpath).items()
+    return frozenset(
+        (re.sub("[0-9a-f]{8}", "", str(path.relative_to(dirpath))), is_whole(path, data)) for path, data in files
+    )
+
+
+def is_whole(path, data):
+    return data.rstrip().endswith(b"}") if path.suffix == ".json" else len(data)
+
+
 def sweep(folder, fault):
     result = SCRIPT.result()
     SCRIPT.launch(folder / "base", kill_at(5), **OPTIONS).killed()
+    resumed = set()
     for target in itertools.count():
         dirpath = shutil.copytree(folder / "base", folder / str(target))
         run = run_with_fault(dirpath, fault, target)
@@ -77,7 +91,10 @@ def sweep(folder, fault):
         newest = steps(dirpath)[0]
         assert run.codes != [0] or newest == 8, "a failed final save went unreported"
         assert newest >= dict(run.events()).get("committed", 4)
-        assert "damaged" not in run.output + assert_resumes_from(dirpath, newest, result).output
+        assert "damaged" not in run.output
+        if (left := what_is_left(dirpath)) not in resumed or marks.IS_SOAK:
+            assert "damaged" not in assert_resumes_from(dirpath, newest, result).output
+        resumed.add(left)
     return None
 
 
@@ -88,6 +105,7 @@ def test_job_resumes_from_its_newest_commit(tmp_path, fault):
     assert operations > 40
 
 
+@marks.soak
 def test_sweep_catches_a_marker_written_too_early(tmp_path, monkeypatch):
     upload = Writer._upload
 

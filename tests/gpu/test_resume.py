@@ -12,7 +12,7 @@ from lightning_preempt import PreemptCheckpoint, ShardedCheckpointIO
 from tests.support import habits, kinds, stand_in
 from tests.support.backend import use_other_backend
 from tests.support.processes import Launch, note
-from tests.support.sweep import assert_exact_everywhere, assert_exact_in_a_sample
+from tests.support.sweep import IS_THOROUGH, assert_exact_everywhere, assert_exact_in_a_sample
 from tests.support.training import Model, Script, loader
 
 GPUS = torch.cuda.device_count()
@@ -97,9 +97,18 @@ SCRIPTS = {
     "saving that disturbs": Script(habits.DisturbsWhenSaved, trainer=on(SECOND)),
     "optimizers set up again": Script(habits.Staged, trainer=on(SECOND)),
 }
+# tests/state has the others for the CPU, and `make test-exact` runs them on the stand-in device.
+ALWAYS = [
+    "fp16 with a scaler",
+    "fused Adam",
+    "EMA",
+    "outputs and attributes",
+    "long list of outputs",
+    "waiting gradients",
+]
 
 
-@pytest.mark.parametrize("name", SCRIPTS)
+@pytest.mark.parametrize("name", SCRIPTS if GPUS or IS_THOROUGH else ALWAYS)
 def test_resume_is_exact(name, tmp_path):
     check = assert_exact_everywhere if GPUS else assert_exact_in_a_sample
     check(SCRIPTS[name], tmp_path, caveat="module.outputs" * (name == "long list of outputs"))

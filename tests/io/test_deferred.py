@@ -15,6 +15,7 @@ from lightning_preempt._io.pending import PendingSave
 from lightning_preempt._store.backends import Folder
 from lightning_preempt._store.threads import in_parallel
 from lightning_preempt._values.digest import digest
+from tests.support import marks
 from tests.support.attempts import start_attempt
 from tests.support.internals import manager_of, settle
 from tests.support.processes import note
@@ -61,6 +62,7 @@ def test_step_waits_for_the_rest_of_the_copy(tmp_path, script):
     assert_continues(script.launch(tmp_path).ok(), script.launch().ok(), 4, script.ranks)
 
 
+@marks.soak
 def test_resume_is_exact_with_the_races_left_to_chance(tmp_path):
     assert_exact_everywhere(Script(train=lambda: loader(24), ranks=3), tmp_path)
 

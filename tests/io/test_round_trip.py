@@ -4,8 +4,6 @@ import argparse
 import collections
 import datetime
 import json
-import subprocess
-import sys
 import threading
 from pathlib import Path
 
@@ -179,13 +177,6 @@ def test_save_returns_before_the_upload_with_the_state_copied(tmp_path, monkeypa
     assert not list(tmp_path.iterdir())
     may_write.set()
     assert_same(io.load_checkpoint(tmp_path), {"weights": torch.ones(500), "list": [1]})
-
-
-def test_save_in_flight_is_finished_at_exit(place):
-    code = f"ShardedCheckpointIO(storage_options={place.options!r}).save_checkpoint({{'a': 1}}, {place.url!r})"
-    by_name = code.replace("127.0.0.1", "localhost") if place.url.startswith("s3") else code  # Needs an executor.
-    subprocess.run([sys.executable, "-c", f"from lightning_preempt import ShardedCheckpointIO; {by_name}"], check=True)
-    assert load_checkpoint(place.url, storage_options=place.options) == {"a": 1}
 
 
 def test_stored_code_runs_only_on_request(round_trip, tmp_path, caplog):

@@ -12,6 +12,8 @@ from tests.support.servers import free_port
 from tests.support.training import steps
 from tests.support.waiting import wait_until
 
+pytestmark = marks.launchers
+
 
 def settings(**values):
     return json.dumps(values)
@@ -27,9 +29,9 @@ def weights(tmp_path_factory):
     ("strategy", "package", "fate", "code", "step"),
     [
         ("ddp", "lightning.pytorch", "term", 143, 6),
-        pytest.param("ddp", "pytorch_lightning", "kill all", -signal.SIGKILL, 5, marks=marks.launchers),
-        pytest.param("ddp_spawn", "pytorch_lightning", "term", -signal.SIGTERM, 6, marks=marks.launchers),
-        pytest.param("ddp_spawn", "lightning.pytorch", "term parent", -signal.SIGTERM, 6, marks=marks.launchers),
+        ("ddp", "pytorch_lightning", "kill all", -signal.SIGKILL, 5),
+        ("ddp_spawn", "pytorch_lightning", "term", -signal.SIGTERM, 6),
+        ("ddp_spawn", "lightning.pytorch", "term parent", -signal.SIGTERM, 6),
     ],
 )
 def test_lightnings_launchers(tmp_path, weights, strategy, package, fate, code, step):
@@ -55,7 +57,6 @@ def torchrun(*options):
     ]
 
 
-@marks.launchers
 def test_torchrun_restarts_after_a_rank_is_killed(tmp_path, weights):
     # Where a restart reuses the rendezvous store, gloo may dial a dead rank before any callback has run.
     rendezvous = ["--rdzv-backend=c10d", f"--rdzv-endpoint=127.0.0.1:{free_port()}"]
@@ -66,7 +67,6 @@ def test_torchrun_restarts_after_a_rank_is_killed(tmp_path, weights):
     assert "Resuming job run7 (torchrun's TORCHELASTIC_RUN_ID)" in run.output
 
 
-@marks.launchers
 def test_two_nodes_that_share_only_the_store(tmp_path, weights, open_place):
     place = open_place("s3")
 

@@ -3,7 +3,7 @@
 import itertools
 import os
 import signal
-from contextlib import nullcontext
+from contextlib import ExitStack, nullcontext
 
 import lightning as L
 import torch
@@ -11,6 +11,7 @@ import torch.distributed as dist
 from torch import nn
 from torch.distributed.fsdp import fully_shard
 from torch.utils.data import DataLoader, DistributedSampler, IterableDataset
+from tqdm import tqdm
 
 from lightning_preempt import PreemptLoop
 from tests.support.processes import Launch, kill_job, note
@@ -209,6 +210,37 @@ def endless(run):
 
 def own_epochs(run):
     return drawing(run, lambda loop: (step for _ in range(9) for step, _ in loop.enumerate(loader())), max_steps=12)
+
+
+def train_one_epoch(run, model, optimizer, batches):
+    for _, batch in batches:
+        (loss := loss_of(model, batch if torch.is_tensor(batch) else torch.cat(batch))).backward()
+        optimizer.step()
+        optimizer.zero_grad()
+        run.stepped(batch, loss)
+
+
+def in_a_helper(run, batches_of=lambda loop, train: tqdm(loop.enumerate(train))):
+    """It has no block of its own, and its steps are in another function."""
+    model, train = make_model(), loader(16, noisy=True)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    with ExitStack() as stack:
+        loop = stack.enter_context(run.protect({"model": model, "optimizer": optimizer}))
+        for _ in loop.epochs(3):
+            train_one_epoch(run, model, optimizer, batches_of(loop, train))
+    return model.state_dict()
+
+
+def loader_in_a_bar(run):
+    return in_a_helper(run, lambda loop, train: loop.enumerate(tqdm(train)))
+
+
+def zipped(run):
+    return in_a_helper(run, lambda loop, train: loop.enumerate(zip(train, loader(20), strict=False)))
+
+
+def shuffled_by_hand(run):
+    return in_a_helper(run, lambda loop, train: loop.enumerate(train.dataset.features[torch.randperm(16)].split(4)))
 
 
 def distributed(run, wrap=nn.parallel.DistributedDataParallel, batch_size=4):

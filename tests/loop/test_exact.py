@@ -15,10 +15,13 @@ STYLES = [
     *((script, 1) for script in [scripts.with_workers, scripts.with_own_generator, scripts.streaming]),
     *((script, 1) for script in [scripts.accumulating, scripts.adversarial, scripts.with_fabric]),
     *((script, 1) for script in [scripts.drawing, scripts.steps_as_epochs, scripts.endless, scripts.own_epochs]),
+    *((script, 1) for script in [scripts.in_a_helper, scripts.loader_in_a_bar, scripts.zipped]),
+    (scripts.shuffled_by_hand, 1),
     (scripts.distributed, 3),
     (scripts.sharded, 2),
     pytest.param(scripts.with_fabric, 2, marks=pytest.mark.core),
 ]
+STREAMS = [scripts.streaming, scripts.loader_in_a_bar, scripts.zipped]
 
 
 def first_step(run):
@@ -42,7 +45,7 @@ def test_chain_of_kills(tmp_path, script, ranks, slow_steps):
         assert "verified" in run.output or not left_record, run.output
         assert not any(words in run.output for words in ("bit-identical", "lr_scheduler.step()")), run.output
         # A stop cannot look at the next batch at an epoch's end, or in a stream.
-        left_record = by == signal.SIGKILL or (step == 7 and script is not scripts.streaming)
+        left_record = by == signal.SIGKILL or (step == 7 and script not in STREAMS)
         saved = step and step - (by == signal.SIGKILL)
     assert run["result"] == calm["result"]
     again = launch(script, ranks, tmp_path).ok()

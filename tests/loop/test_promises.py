@@ -1,5 +1,6 @@
 """The loop keeps the callback's other promises, and misuse gets an error with the fix."""
 
+import itertools
 import json
 import os
 import signal
@@ -207,6 +208,54 @@ def test_loop_that_could_not_be_resumed_is_stopped(tmp_path, body, batches, word
                 body(state)
 
     Launch(main).refused(words)
+
+
+def taking_from(make_batches, take):
+    def script(run):
+        model, batches = make_model(), make_batches()
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters())}
+        with run.protect(state | ({"data": batches} if hasattr(batches, "state_dict") else {})) as loop:
+            for _ in loop.epochs(4):
+                scripts.train_one_epoch(run, model, state["optimizer"], enumerate(take(batches)))
+        return model.state_dict()
+
+    return script
+
+
+@pytest.mark.parametrize("wrap", [iter, itertools.cycle, lambda data: (batch for batch in data)])
+def test_batches_from_the_scripts_own_iterator_are_refused(tmp_path, wrap):
+    run = launch(taking_from(lambda: wrap(loader()), lambda batches: [next(batches)]), 1, tmp_path)
+    assert "step 3" not in run.refused("its own iterator", "loop.enumerate(loader)")
+
+
+class Resumable:
+    def __init__(self):
+        self.batches, self.taken = iter(loader(shuffle=False)), 0
+
+    def take(self):
+        self.taken += 1
+        return [next(self.batches)]
+
+    def state_dict(self):
+        return {"taken": self.taken}
+
+    def load_state_dict(self, state):
+        while self.taken < state["taken"]:
+            self.take()
+
+
+@pytest.mark.parametrize(
+    ("script", "killed_at", "resumed_at"),
+    [
+        (taking_from(Resumable, Resumable.take), 3, 3),
+        (taking_from(lambda: loader(shuffle=False, num_workers=1, persistent_workers=True), iter), 10, 9),
+    ],
+    ids=["an object of state", "whole passes"],
+)
+def test_own_iterator_that_loses_nothing_is_exact(tmp_path, script, killed_at, resumed_at):
+    launch(script, 1, tmp_path, killed_at).killed()
+    run = launch(script, 1, tmp_path).ok()
+    assert (first_step(run), run["result"]) == (resumed_at, launch(script).ok()["result"])
 
 
 def test_ranks_that_disagree_or_have_no_group_are_refused(tmp_path):

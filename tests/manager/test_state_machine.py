@@ -163,5 +163,5 @@ class Attempts(RuleBasedStateMachine):
 
 TestAttempts = pytest.mark.timeout(3000)(Attempts.TestCase)
 TestAttempts.settings = settings(
-    max_examples=600 if marks.IS_SOAK else 50, stateful_step_count=20, derandomize=not marks.IS_SOAK, deadline=None
+    max_examples=600 if marks.IS_SOAK else 30, stateful_step_count=20, derandomize=not marks.IS_SOAK, deadline=None
 )

@@ -14,7 +14,7 @@ from torch.utils.data import DataLoader, RandomSampler, WeightedRandomSampler
 from torchdata.stateful_dataloader import StatefulDataLoader
 
 from tests.support import habits, kinds
-from tests.support.sweep import assert_exact_everywhere, assert_exact_in_a_sample
+from tests.support.sweep import IS_THOROUGH, assert_exact_everywhere, assert_exact_in_a_sample
 from tests.support.training import Samples, Script, loader
 
 
@@ -219,7 +219,7 @@ def test_batch_sampler_that_shares_the_models_generator_is_exact_though_we_canno
     assert_exact_in_a_sample(script, tmp_path, caveat="sampler did not repeat")
 
 
-@pytest.mark.parametrize("seed", range(6))
+@pytest.mark.parametrize("seed", range(6 if IS_THOROUGH else 2))
 def test_random_mix_is_exact(seed, tmp_path):
     pick = random.Random(seed).choice
     data = pick([script for script in DATA.values() if script.val and script.trainer in ({}, {"max_epochs": 2})])

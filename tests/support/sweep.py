@@ -38,11 +38,10 @@ def kinds_of_boundaries(checkpoints):
     before = None
     for number, found in enumerate(checkpoints):
         boundary, done, window = progress_in(found.url)
-        if boundary == "end":
-            yield "the end"
+        if boundary == "end" or (boundary == "validation" and found.step == checkpoints[-1].step):
+            yield "the last step"
         elif boundary == "validation":
-            is_last = found.step == checkpoints[-1].step
-            yield "the last validation" if is_last else "within a window" if done % window else "before a validation"
+            yield "within a window" if done % window else "before a validation"
         elif not done:
             yield "after an epoch's end"
         else:
@@ -54,7 +53,8 @@ def one_of_each_kind(checkpoints, seed):
     by_kind = {}
     for kind, found in zip(kinds_of_boundaries(checkpoints), checkpoints, strict=True):
         by_kind.setdefault(kind, []).append(found)
-    return [random.Random(seed).choice(alike) for alike in by_kind.values()]
+    chance = random.Random(seed)
+    return [chance.choice(alike) for alike in by_kind.values()]
 
 
 def assert_exact_in_a_sample(script, folder, *, caveat=None):
