@@ -141,14 +141,17 @@ class Pruner:
                 {chunk for chunk in self._spare_chunks if (names.chunk_owner(chunk) or self._attempt) <= ended[-1]}
             )
         is_own_and_gone = self._resumed.replaces if self._resumed else lambda name: False
-        gone = [name for name in self._earlier_fingerprints if name not in kept.files]
-        self._delete_fingerprints(
-            [name for name in gone if name in doomed or name.attempt in ended or is_own_and_gone(name)]
-        )
+
+        def is_gone(name: CheckpointName) -> bool:
+            return name not in kept.files and (name in doomed or name.attempt in ended or is_own_and_gone(name))
+
+        self._delete_fingerprints(list(filter(is_gone, self._earlier_fingerprints)))
+        job.delete_empty_folders(is_gone)
 
     def _prune(self, newest: CheckpointName) -> None:
         job = self._job
-        for name in self._failed:  # The answer to a commit may have been lost.
+        # The answer to a commit may have been lost, and the previous attempt may have committed since the listing.
+        for name in {*self._failed, *(name for name, files in self._own.items() if names.MARKER not in files)}:
             self._own[name] = job.folder(name).list()
         self._failed = []
         history = self._own_history()

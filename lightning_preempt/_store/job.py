@@ -269,6 +269,13 @@ class Job:
         known = [info.chunks for info in infos if info.chunks is not None]
         return set().union(*known) if len(known) == len(infos) else None
 
+    def delete_empty_folders(self, is_gone: Callable[[CheckpointName], bool]) -> None:
+        """On a disk, a kill in a save or in pruning may leave one, and no listing of objects shows it."""
+        with suppress(OSError):
+            for name in map(CheckpointName.parse, os.listdir((self.store / names.CHECKPOINTS).url)):
+                if name and is_gone(name):
+                    self.folder(name).delete_if_empty()
+
     def begin_deletion(self, history: History) -> None:
         """Should the deletion be interrupted, this tells the next `prune` to finish it."""
         if not history.is_being_deleted:
@@ -290,10 +297,7 @@ class Job:
             self.store.delete(f"{names.ATTEMPTS}/{label}")
         for fit in {label.fit for label in history.labels}:
             (self.store / names.ATTEMPTS / names.labels_folder(fit)).delete_if_empty()
-        checkpoints = self.store / names.CHECKPOINTS
-        with suppress(OSError):  # On a disk, a kill during pruning may have left a folder with no files.
-            for leftover in os.listdir(checkpoints.url):
-                (checkpoints / leftover).delete_if_empty()
+        self.delete_empty_folders(lambda name: True)
         for folder in names.JOB_FOLDERS:
             (self.store / folder).delete_if_empty()
         self.store.delete_if_empty()

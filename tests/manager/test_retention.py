@@ -1,6 +1,8 @@
 from lightning_preempt._manager.retention import expendable
 from lightning_preempt._store.names import Attempt, CheckpointName
 from tests.support.attempts import save, start_attempt
+from tests.support.damage import folders
+from tests.support.training import steps
 
 
 def name(sequence, attempt=1, line=1, fit=1, step=0):
@@ -32,6 +34,27 @@ def test_leaves_newer_attempts_other_lines_and_other_fits():
 def test_keeps_the_last_healthy_one():
     present = [name(sequence) for sequence in range(1, 6)]
     assert expendable(present, present, name(5), keep_last=2, healthy={name(2)}) == [name(1), name(3)]
+
+
+def test_next_attempt_removes_a_folder_that_a_kill_left_empty(tmp_path):
+    save(start_attempt(tmp_path)[0], 1, 2)
+    newest, older = folders(tmp_path)
+    for path in older.iterdir():
+        path.unlink()
+    start_attempt(tmp_path)
+    assert list(newest.parent.iterdir()) == [newest]
+
+
+def test_commit_that_the_previous_attempt_makes_after_the_listing_is_kept(tmp_path):
+    save(start_attempt(tmp_path)[0], 1)
+    (late,) = folders(tmp_path)
+    for name in ("manifest.json", "COMMITTED"):
+        (late / name).rename(tmp_path / name)
+    manager, step = start_attempt(tmp_path, keep_last=2)
+    for name in ("manifest.json", "COMMITTED"):
+        (tmp_path / name).rename(late / name)
+    save(manager, 2)
+    assert (step, steps(tmp_path)) == (0, [2, 1])
 
 
 def test_deleting_a_job_removes_a_folder_that_a_killed_pruning_left_empty(tmp_path):
