@@ -32,8 +32,9 @@ def test_same_command_resumes(tmp_path, name, theirs, ours):
     assert reported(Launch(main, 2).ok().output, "start") == [6]
 
 
-@marks.sharded
-@pytest.mark.parametrize("strategy", [fsdp(use_orig_params=False), zero(3)], ids=["fsdp", "deepspeed"])
+@pytest.mark.parametrize(
+    "strategy", [pytest.param(fsdp(use_orig_params=False), marks=marks.sharded), zero(3)], ids=["fsdp", "deepspeed"]
+)
 def test_rehearsal(strategy):
     sharded.import_deepspeed()
     result = rehearsed(script(strategy, accumulate_grad_batches=2, val_check_interval=3), steps=4)
