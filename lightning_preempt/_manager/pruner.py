@@ -143,7 +143,7 @@ class Pruner:
         is_own_and_gone = self._resumed.replaces if self._resumed else lambda name: False
 
         def is_gone(name: CheckpointName) -> bool:
-            return name not in kept.files and (name in doomed or name.attempt in ended or is_own_and_gone(name))
+            return name not in kept.files and (name in listed.files or name.attempt in ended or is_own_and_gone(name))
 
         self._delete_fingerprints(list(filter(is_gone, self._earlier_fingerprints)))
         job.delete_empty_folders(is_gone)

@@ -11,7 +11,7 @@ from lightning_preempt._store.threads import in_parallel
 
 def replaced(
     job: Job, history: History, newest: CheckpointName, keep_last: int, passed_over: Collection[CheckpointName]
-) -> tuple[list[CheckpointName], list[CheckpointName]]:
+) -> tuple[list[CheckpointName], set[CheckpointName]]:
     """What may go now that `newest` is committed, and the milestones that would otherwise have gone."""
     candidates = history.candidates(newest.fit, newest.attempt.line)
     usable = dict.fromkeys(name for name in candidates if name not in passed_over)
@@ -20,7 +20,7 @@ def replaced(
     old = expendable(present, usable, newest, keep_last, healthy)
     infos = in_parallel(lambda name: job.retention_info(name, history), old, PARALLEL_REQUESTS, ramp_seconds=0.05)
     milestones = {name for name, info in zip(old, infos, strict=True) if info.is_milestone and name in usable}
-    return [name for name in old if name not in milestones], sorted(milestones)
+    return [name for name in old if name not in milestones], milestones
 
 
 def left_behind(

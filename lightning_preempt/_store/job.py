@@ -250,8 +250,9 @@ class Job:
         for name in doomed:
             checkpoint.delete(self.folder(name), history.files[name])
             self._retention_info.pop(name, None)
-        kept = {name: files for name, files in history.files.items() if name not in doomed}
-        return replace(history, files=kept, unmarked=history.unmarked.difference(doomed))
+        gone = set(doomed)
+        kept = {name: files for name, files in history.files.items() if name not in gone}
+        return replace(history, files=kept, unmarked=history.unmarked - gone)
 
     def collect_garbage(self, history: History, has_ended: Callable[[Attempt], bool]) -> None:
         """Deletes the chunks of synced files that no checkpoint in `history` names, and no later one will."""
