@@ -114,12 +114,15 @@ class HangWatch:
         ranks = self._ranks
         found = {ranks.rank: self.own_state()}
         deadline = time.monotonic() + 2 * self.seconds_between_shares + 2
-        with suppress(RuntimeError):
+        try:
             ranks.announce(f"stuck{ranks.rank}", found[ranks.rank])
             while len(found) < ranks.size and time.monotonic() < deadline:
                 time.sleep(0.1)
                 answers = {rank: ranks.announced(f"stuck{rank}") for rank in range(ranks.size) if rank not in found}
                 found.update({rank: answer for rank, answer in answers.items() if answer})
+        except RuntimeError:
+            if ranks.rank:  # The mailbox has gone with rank 0, which has spoken for all.
+                return {}
         return dict(sorted(found.items()))
 
 

@@ -258,7 +258,7 @@ class Supervisor:
         ranks = self._ranks
         self._launcher.before_exit()
         states = self.hangs.gather()
-        if ranks.rank != min(states):
+        if ranks.rank != min(states, default=0):
             with suppress(RuntimeError):
                 while not ranks.announced(_HANG_IS_REPORTED):
                     time.sleep(_TICK_SECONDS)

@@ -4,11 +4,12 @@ import ctypes
 import os
 import threading
 import time
+from unittest.mock import Mock
 
 import pytest
 
 from lightning_preempt import PreemptCheckpoint
-from lightning_preempt._session.hangs import Stuck, awaited_ranks, describe
+from lightning_preempt._session.hangs import HangWatch, Stuck, awaited_ranks, describe
 from tests.cli.test_command import run
 from tests.session.test_shutdown import requeues  # noqa: F401
 from tests.support.internals import Folder, set_limits, settle
@@ -40,6 +41,12 @@ def test_hang_is_placed_and_recorded_and_the_retry_goes_on(tmp_path, ranks, rank
     assert (report["state"], report["attempts"][0]["ended"]) == ("hung", "hung")
     assert "wait_for_nothing" in report["error"]["traceback"]
     assert_continues(script.launch(tmp_path).ok(), script.launch().ok(), 5, ranks)
+
+
+@pytest.mark.parametrize(("rank", "answers"), [(0, [0]), (1, [])])
+def test_rank_that_finds_the_mailbox_gone_does_not_blame_the_one_that_has_reported(rank, answers):
+    ranks = Mock(rank=rank, size=2, announced=Mock(side_effect=RuntimeError))
+    assert list(HangWatch(2, ranks).gather()) == answers
 
 
 @pytest.mark.parametrize("ranks", [1, 2])
