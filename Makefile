@@ -28,7 +28,7 @@ test-exact: .venv/dev-installed
 	EVERY_BOUNDARY=1 $(BIN)/pytest -n 2 tests/state/test_exact.py tests/gpu/test_resume.py $(ARGS)
 
 test-lowest: .tools/lowest/installed servers
-	.tools/lowest/bin/python -m pytest -n 3 -m core $(ARGS)
+	.tools/lowest/bin/python -m pytest -n 2 -m core $(ARGS)
 
 test-older-lightning: .venv/dev-installed $(OLDER_LIGHTNING:%=.tools/lightning-%)
 	set -e; for version in $(OLDER_LIGHTNING); do \
