@@ -32,11 +32,11 @@ class PreemptCheckpointFromEnvironment(PreemptCheckpoint):
         except ConfigurationError as error:
             named = [variable_of(each) for each in given if re.search(rf"\b{each}\b", str(error))]
             self._problem = f"{error} See {' and '.join(named)}." if named else str(error)
-            self._fit = self._evaluation = None
+            self._after_init()
 
-    def _before_loggers(self, trainer: Trainer) -> None:
+    def _before_setup(self, trainer: Trainer) -> None:
         if not (self._problem or _has_own(trainer)):
-            super()._before_loggers(trainer)
+            super()._before_setup(trainer)
 
     def setup(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
         trainer = cast(Trainer, trainer)

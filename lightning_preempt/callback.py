@@ -8,15 +8,17 @@ from lightning_preempt._arguments import WithSettings
 from lightning_preempt._bases import Callback, LightningModule, Trainer
 from lightning_preempt._checks.plan import current_plan
 from lightning_preempt._errors import ConfigurationError, UnsupportedError
+from lightning_preempt._io.read_ahead import ReadAhead
 from lightning_preempt._lightning import rehearsal
+from lightning_preempt._lightning.early_hook import patch_before_setup
 from lightning_preempt._lightning.evaluation import Evaluation
 from lightning_preempt._lightning.fit_loop import FitLoop
 from lightning_preempt._lightning.isolation import isolate
 from lightning_preempt._lightning.launchers import is_child_of_script
 from lightning_preempt._lightning.tracker_runs import join_runs
-from lightning_preempt._lightning.trackers import patch_before_loggers
 from lightning_preempt._lightning.workarounds import is_trial_run
 from lightning_preempt._platforms.trials import optuna_parameters
+from lightning_preempt._store.urls import is_in_bucket
 from lightning_preempt._visits import this_origin
 from lightning_preempt.checkpoint_io import for_callback
 
@@ -69,7 +71,8 @@ class PreemptCheckpoint(WithSettings, Callback):
     def _after_init(self) -> None:
         self._fit: FitLoop | None = None
         self._evaluation: Evaluation | None = None
-        self._early_hook = patch_before_loggers()
+        self._ahead: ReadAhead | None = None
+        self._early_hook = patch_before_setup()
 
     @property
     def job_url(self) -> str:
@@ -84,16 +87,23 @@ class PreemptCheckpoint(WithSettings, Callback):
         if fit := self._fit:
             fit.session.request_save()
 
-    def _before_loggers(self, trainer: Trainer) -> None:
-        """Lightning is about to start the loggers. Those of W&B and MLflow go on with the earlier attempt's run."""
-        if trainer.state.fn == "fit" and trainer.is_global_zero and not is_trial_run(trainer) and not current_plan():
-            join_runs(trainer, self._settings_for(trainer))
+    def _before_setup(self, trainer: Trainer) -> None:
+        """The load begins behind the script's own set-up. W&B and MLflow go on with the earlier attempt's run."""
+        self._close(None)  # Lightning skips our `on_exception` if an earlier callback's raises.
+        if trainer.state.fn != "fit" or is_trial_run(trainer) or current_plan():
+            return
+        settings = self._settings_for(trainer)
+        if settings.auto_resume and is_in_bucket(settings.dirpath):
+            self._ahead = ReadAhead()
+            self._ahead.start(settings.job_url, settings.storage_options, trainer.global_rank, trainer.world_size)
+        if trainer.is_global_zero:
+            join_runs(trainer, settings)
 
     def setup(self, trainer: "pl.Trainer", pl_module: LightningModule, stage: str) -> None:
         """Opens the job, and checks that its store works. From here on, `FitLoop` drives the resume and the saves."""
-        self._close(None)  # Lightning skips our `on_exception` if an earlier callback's raises.
         trainer = cast(Trainer, trainer)
         io = for_callback(weights_only=self._settings.weights_only)
+        io.ahead = self._ahead or io.ahead
         if stage != "fit":
             self._evaluation = Evaluation(trainer, getattr(stage, "value", stage), self._settings_for(trainer), io)
             return
@@ -137,7 +147,7 @@ class PreemptCheckpoint(WithSettings, Callback):
 
     def __getstate__(self) -> dict[str, object]:
         settings = replace(self._settings, trial=optuna_parameters())  # A spawned rank cannot see its caller's.
-        return {**vars(self), "_settings": settings, "_fit": None, "_evaluation": None}
+        return {**vars(self), "_settings": settings, "_fit": None, "_evaluation": None, "_ahead": None}
 
     def _settings_for(self, trainer: Trainer) -> check.Settings:
         if is_child_of_script(trainer):
@@ -152,6 +162,9 @@ class PreemptCheckpoint(WithSettings, Callback):
         evaluation = self._evaluation
         self._fit = None
         self._evaluation = None
+        if self._ahead:
+            self._ahead.close()
+            self._ahead = None
         if evaluation:
             evaluation.close(exception)
         if fit:

@@ -13,7 +13,8 @@ from torch import nn
 from lightning_preempt import ConfigurationError, PreemptCheckpoint, load_checkpoint
 from tests.cli.test_command import run
 from tests.support.damage import folders, note_reads
-from tests.support.training import JOB, Model, Script, digest, kill_at, loader
+from tests.support.internals import session_of, set_limits
+from tests.support.training import JOB, Model, Script, digest, kill_at, loader, steps
 
 
 class Adapted(Model):
@@ -124,3 +125,18 @@ def test_files_are_listed_and_chosen(finished, tmp_path):
     run("files", finished / JOB, tmp_path, "--match", "*.csv")
     assert [path.name for path in tmp_path.rglob("*.*")] == ["metrics.csv"]
     assert "csv/metrics.csv" in run("files", finished / JOB, tmp_path, "--match", "*.txt", code=4)
+
+
+@pytest.mark.parametrize("limit", [{"max_epochs": 2}, {"max_steps": 8}])
+def test_last_step_is_stored_once_where_the_cadence_meets_it(tmp_path, limit):
+    class Watched(Model):
+        def on_validation_start(self):
+            standby = session_of(self.trainer).attempt.standby
+            standby.start_if_due(has_notice=False)
+
+    def before():
+        set_limits(DUE_VALIDATION_SECONDS=-1, SHORT_VALIDATION_SECONDS=-1)
+
+    script = Script(Watched, trainer={**limit, "num_sanity_val_steps": 0})
+    script.launch(tmp_path, before=before, every_n_train_steps=4, keep_last=9).ok()
+    assert steps(tmp_path) == [8, 4, 4], "an earlier validation is protected"

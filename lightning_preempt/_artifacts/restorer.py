@@ -2,12 +2,13 @@
 
 import os
 from collections.abc import Callable, Set
-from contextlib import suppress
+from contextlib import closing, suppress
 
+from lightning_preempt._artifacts.arrival import Arrival
 from lightning_preempt._artifacts.folders import UserFolder
 from lightning_preempt._artifacts.source import ArtifactSource, for_each_file
 from lightning_preempt._artifacts.uploader import ArtifactUploader
-from lightning_preempt._errors import DamagedCheckpointError, StoreError
+from lightning_preempt._errors import DamagedCheckpointError, PreemptError, StoreError
 from lightning_preempt._io.reader import Checkpoint
 from lightning_preempt._log import counted, log, printable
 from lightning_preempt._ranks.ranks import Ranks
@@ -23,7 +24,7 @@ from lightning_preempt._waits import Wait
 class ArtifactRestorer:
     """Matches the stored files to this attempt's sources. Rank 0 fetches them."""
 
-    def __init__(self, artifacts: dict[str, ArtifactSource], settings: Settings, job: Job) -> None:
+    def __init__(self, artifacts: dict[str, ArtifactSource], settings: Settings, job: Job, for_saves: Job) -> None:
         self._job = job
         self._chunks = ChunkStore(job.store)
         folders = [
@@ -38,17 +39,39 @@ class ArtifactRestorer:
         ]
         # The folders come first, so that a stale copy in one never replaces a logger's own.
         self._sources = {**{folder.key: folder for folder in folders}, **artifacts}
-        self._restored: SyncedFolders = {}
+        self._expected: dict[str, tuple[ArtifactSource, SyncedFile]] = {}  # By path, on rank 0.
+        self.uploader = ArtifactUploader(ChunkStore(for_saves.store), self._sources)
+        self._arrival: Arrival | None = None
         self.own_files: list[str] = []  # Those that this attempt has begun, for its record.
 
     def restore(self, checkpoint: Checkpoint | None, name: CheckpointName | None, ranks: Ranks) -> None:
         """Every rank must call this."""
-        for key, reconciled in ranks.on_first(lambda: self._restore(checkpoint, name)).items():
+        for key, (reconciled, expected) in ranks.on_first(lambda: self._restore(checkpoint, name)).items():
             if checkpoint and key in self._sources:
+                self._sources[key].expected = expected
                 self._sources[key].adapt(checkpoint.state, reconciled)
+        late = [source for source in self._sources.values() if source.expected]
+        if late:
+            entries = [entry for source in late for entry in source.expected_entries()]
+            size = sum(file.size for _, file in self._expected.values())
+            self._arrival = Arrival(entries, [source.folder for source in late], size, self._fetch_expected, ranks)
+        for source in late:
+            source.arrival = self._arrival
 
-    def uploader(self, job: Job) -> ArtifactUploader:
-        return ArtifactUploader(ChunkStore(job.store), self._sources, self._restored)
+    def after_step(self) -> None:
+        if self._arrival:
+            self._arrival.after_step()
+
+    def settle(self) -> None:
+        """Every rank must call this."""
+        for source in self._sources.values():
+            source.settle()
+
+    def close(self, *, waits: bool) -> None:
+        if self._arrival:
+            with closing(self._arrival), suppress(PreemptError):
+                if waits:
+                    self._arrival.wait()
 
     def _follow_moves(self, synced: SyncedFolders) -> SyncedFolders:
         """A scratch folder's path often changes with each attempt, all but its last part."""
@@ -65,10 +88,12 @@ class ArtifactRestorer:
                 synced[new[0]] = synced.pop(old[0])
         return synced
 
-    def _restore(self, checkpoint: Checkpoint | None, name: CheckpointName | None) -> dict[str, object]:
+    def _restore(
+        self, checkpoint: Checkpoint | None, name: CheckpointName | None
+    ) -> dict[str, tuple[object, set[str]]]:
         synced = self._follow_moves(self._job.synced_files(name, checkpoint.manifest)) if checkpoint else {}
-        self._restored = {key: held for key, held in synced.items() if held and key not in self._sources}
-        for key, held in self._restored.items():
+        kept = {key: held for key, held in synced.items() if held and key not in self._sources}
+        for key, held in kept.items():
             log.warning(
                 f"Not restoring {counted(len(held), 'file')} of {printable(key)}, which this attempt does not sync. "
                 "They stay in the store for one that does."
@@ -77,23 +102,30 @@ class ArtifactRestorer:
         reconciled = {}
         for key, source in self._sources.items():
             restored = self._restore_source(source, synced.get(key, {}))
-            self._restored[key] = {os.path.relpath(path, source.folder): file for path, file in restored.items()}
+            kept[key] = {os.path.relpath(path, source.folder): file for path, file in restored.items()}
             if checkpoint and key in synced:
-                reconciled[key] = source.reconcile(checkpoint.state, restored)
+                reconciled[key] = source.reconcile(checkpoint.state, restored), source.expected
+            self._expected.update({path: (source, restored[path]) for path in source.expected})
+        self.uploader.note_commit(kept)
         return reconciled
 
     def _restore_source(self, source: ArtifactSource, held: dict[str, SyncedFile]) -> dict[str, SyncedFile]:
-        """Returns those that the disk now holds as they are stored, by path."""
+        """Returns those that the disk now holds as they are stored, or is to hold, by path."""
         stored = {os.path.join(source.folder, name): file for name, file in held.items()}
-        restored = {}
-        progress = Wait(f"Restoring {source.folder}", sum(file.size for file in held.values()))
+        if source.arrives_late:
+            source.expected = {
+                path for path, file in stored.items() if not (os.path.lexists(path) and source.is_users(path, file))
+            }
+        restored = {path: stored[path] for path in source.expected}
+        sizes = {path: file.size for path, file in stored.items() if path not in restored}
+        progress = Wait(f"Restoring {source.folder}", sum(sizes.values()))
 
         def fetch(path: str) -> None:
             if self._fetch(source, path, stored[path], progress.advance):
                 restored[path] = stored[path]
 
-        with progress.shown(bool(stored)):
-            for_each_file(fetch, {path: file.size for path, file in stored.items()})
+        with progress.shown(bool(sizes)):
+            for_each_file(fetch, sizes)
         present = [
             path for path, file in stored.items() if path in restored or (file.is_given and os.path.isfile(path))
         ]
@@ -102,11 +134,31 @@ class ArtifactRestorer:
         source.hide_lost(self._files_of_earlier_attempts, restored=present)
         return dict(sorted(restored.items()))
 
+    def _fetch_expected(self, advance: Callable[[int], None]) -> list[str]:
+        """Returns those that are lost."""
+        lost = []
+
+        def fetch(path: str) -> None:
+            source, file = self._expected[path]
+            if not self._fetch(source, path, file, advance):
+                lost.append(path)
+
+        for_each_file(fetch, {path: file.size for path, (_, file) in self._expected.items()})
+        return lost
+
     def _files_of_earlier_attempts(self) -> set[str]:
         records = self._job.records()
         return {name for start, _ in records.values() for name in start.get("event_files", [])} - set(self.own_files)
 
     def _fetch(self, source: ArtifactSource, path: str, file: SyncedFile, advance: Callable[[int], None]) -> bool:
+        """Tells whether the disk now holds it."""
+        if is_held := self._put_in_place(source, path, file, advance):
+            self.uploader.note_restored(source, path, file)
+        return is_held
+
+    def _put_in_place(
+        self, source: ArtifactSource, path: str, file: SyncedFile, advance: Callable[[int], None]
+    ) -> bool:
         top = os.path.realpath(source.folder)
         if os.path.commonpath([top, os.path.realpath(os.path.dirname(path))]) != top:
             log.warning(printable(f"Not restoring {path}: a link leads out of {source.folder}."))

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
 
+from lightning_preempt._artifacts.arrival import Arrival
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._log import log, printable
 from lightning_preempt._store.chunks import CHUNK_BYTES
@@ -20,11 +21,38 @@ class ArtifactSource:
     only_grows = False  # Then a file's state at a boundary is its first bytes.
     is_rewritten_at_will = False  # Then its bytes must be taken at the boundary.
     is_listed_in_background = False  # Otherwise `files` is called at a boundary.
+    arrives_late = False  # Then its files come back behind the training.
 
     def __init__(self, key: str, folder: str) -> None:
         self.key = key
         self.folder = os.path.abspath(folder)
         self.writes = 0  # Odd while a write is under way.
+        self.expected: set[str] = set()  # The paths that arrive late.
+        self.arrival: Arrival | None = None  # Of those, until `settle`.
+
+    @property
+    def is_arriving(self) -> bool:
+        return self.arrival is not None and not self.arrival.is_complete
+
+    def is_expected(self, path: str) -> bool:
+        """A file or a folder."""
+        return bool(path) and any(each == path or each.startswith(path + os.sep) for each in self.expected)
+
+    def expected_entries(self) -> set[str]:
+        """The names, just below the folder, of the files and folders that arrive late."""
+        return {os.path.relpath(path, self.folder).split(os.sep)[0] for path in self.expected}
+
+    def settle(self) -> None:
+        """Waits for the files that are arriving. Every rank must call this at the same point."""
+        if self.arrival:
+            lost = self.expected.intersection(self.arrival.wait())
+            self.arrival = None
+            self.expected = set()
+            if lost:
+                self.forget(lost)
+
+    def forget(self, lost: Collection[str]) -> None:
+        """Called on every rank, with files that were expected and have turned out to be damaged."""
 
     def files(self) -> Iterable[str]:
         """Absolute paths."""
@@ -57,7 +85,7 @@ class ArtifactSource:
         os.replace(fetched, path)
 
     def restored(self, paths: Collection[str]) -> None:
-        """Called on rank 0, once the files are in place."""
+        """Called on rank 0, once the files are in place or expected."""
 
     def own_files(self) -> list[str]:
         """The names of the files that only this attempt writes."""
@@ -67,7 +95,10 @@ class ArtifactSource:
         """Called on rank 0, where such files may hold steps that were lost."""
 
     def reconcile(self, checkpoint: StateTree, restored: Mapping[str, SyncedFile]) -> object:
-        """Called on rank 0. Returns what the checkpoint should say of the files, now that it is known which exist."""
+        """Called on rank 0. Returns what the checkpoint should say of the files, now that it is known which exist.
+
+        It may drop some from `expected`.
+        """
         return None
 
     def adapt(self, checkpoint: StateTree, reconciled: object) -> None:

@@ -30,21 +30,20 @@ class _Version(NamedTuple):
 class ArtifactUploader:
     """Stores each version of a file once. One upload runs at a time."""
 
-    def __init__(self, chunks: ChunkStore, sources: Mapping[str, ArtifactSource], restored: SyncedFolders) -> None:
-        """What `restored` holds for none of the sources goes on into every manifest, so that it is never deleted."""
+    def __init__(self, chunks: ChunkStore, sources: Mapping[str, ArtifactSource]) -> None:
         self.sources = sources
-        self.committed = restored  # The last whole set of files.
+        # The last whole set of files. Those of no source, or of one that is arriving, go on into every manifest.
+        self.committed: SyncedFolders = {}
         self.advance: Callable[[int], None] = lambda size: None  # Gets the bytes that have been dealt with.
         self._chunks = chunks
         self._versions: dict[str, _Version] = {}
         self._warned_of: set[str] = set()
-        for key, source in sources.items():
-            for name, file in restored.get(key, {}).items():
-                path = os.path.join(source.folder, name)
-                with suppress(OSError):
-                    signature = None if source.is_listed_in_background else signature_of(os.stat(path))
-                    self._versions[path] = _Version(signature, file)
-        self.note_commit(restored)
+
+    def note_restored(self, source: ArtifactSource, path: str, file: SyncedFile) -> None:
+        """Any thread may call this."""
+        with suppress(OSError):
+            signature = None if source.is_listed_in_background else signature_of(os.stat(path))
+            self._versions[path] = _Version(signature, file)
 
     def capture(self) -> "FilesAtBoundary | None":
         return FilesAtBoundary(self) if self.sources or self.committed else None
@@ -55,7 +54,7 @@ class ArtifactUploader:
         kept = {
             os.path.join(source.folder, name) for key, source in self.sources.items() for name in synced.get(key, ())
         }
-        self._versions = {path: version for path, version in self._versions.items() if path in kept}
+        self._versions = {path: version for path, version in self._versions.copy().items() if path in kept}
         return self._chunks.reuse_only(file for held in synced.values() for file in held.values())
 
     def version(self, path: str) -> SyncedFile | None:
@@ -76,7 +75,7 @@ class ArtifactUploader:
 
     def begin_round(self, attempt: Attempt, pause: Callable[[], None]) -> None:
         self._chunks.begin_round(attempt, pause)
-        self._versions = {path: each for path, each in self._versions.items() if self._chunks.holds(each.file)}
+        self._versions = {path: each for path, each in self._versions.copy().items() if self._chunks.holds(each.file)}
 
     def store_from_boundary(self, source: ArtifactSource, path: str, file: OpenFile | None, score: str | None) -> None:
         """For Lightning's own files. One that is rewritten each time it is read stays at the version stored before."""
@@ -136,11 +135,12 @@ class FilesAtBoundary:
 
     def __init__(self, uploader: ArtifactUploader) -> None:
         self._uploader = uploader
+        self._sources = {key: source for key, source in uploader.sources.items() if not source.is_arriving}
         self._paths: dict[str, list[str]] = {}  # By source.
         self._opened: dict[str, OpenFile | None] = {}
         self._scores: dict[str, str] = {}
         self._done: set[str] = set()
-        for key, source in uploader.sources.items():
+        for key, source in self._sources.items():
             if not source.is_listed_in_background:
                 self._paths[key] = list(source.files())
                 self._scores.update(source.scores())
@@ -153,19 +153,19 @@ class FilesAtBoundary:
         uploader = self._uploader
         uploader.begin_round(attempt, pause)
         deadline = time.monotonic() + SETTLING_SECONDS
-        for key, source in uploader.sources.items():
+        for key, source in self._sources.items():
             if source.is_listed_in_background:
                 self._paths[key] = list(source.files())
             sizes = [_size(path) for path in self._paths[key] if not uploader.is_stored(path)]
             progress = Wait(f"Syncing {source.folder}", int(sum(filter(math.isfinite, sizes))), is_awaited=is_awaited)
             with progress.shown(bool(sizes)) as uploader.advance:
                 self._upload_source(source, self._paths[key], deadline)
-        return {**uploader.committed, **{key: self._table(key) for key in uploader.sources}}
+        return {**uploader.committed, **{key: self._table(key) for key in self._sources}}
 
     def stored_so_far(self) -> SyncedFolders:
         """What is not of this boundary gives way to a local file, where the disk has survived."""
         synced = dict(self._uploader.committed)
-        for key in self._uploader.sources:
+        for key in self._sources:
             older = {name: file._replace(is_given=True) for name, file in synced.get(key, {}).items()}
             paths = self._paths.get(key)
             is_whole = paths is not None and all(map(self._is_current, paths))
@@ -188,7 +188,7 @@ class FilesAtBoundary:
         return path in self._done or self._uploader.is_stored(path)
 
     def _table(self, key: str, only: Callable[[str], bool] = lambda path: True) -> dict[str, SyncedFile]:
-        source = self._uploader.sources[key]
+        source = self._sources[key]
         versions = {path: self._uploader.version(path) for path in self._paths.get(key, ()) if only(path)}
         return {
             os.path.relpath(path, source.folder): file._replace(is_given=source.is_given(path))

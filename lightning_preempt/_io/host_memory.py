@@ -1,4 +1,4 @@
-"""The memory of the staging buffer."""
+"""Memory for copies of the state."""
 
 import ctypes
 import mmap
@@ -22,6 +22,12 @@ def allocate(size: int) -> NDArray[np.uint8]:
             mapping.madvise(advice)
     _mappings.add(mapping)
     return np.frombuffer(mapping, np.uint8)
+
+
+def make_reclaimable(memory: NDArray[np.uint8]) -> None:
+    """Of what `allocate` gave. Rather than run out of memory, the kernel may now turn its pages into zeros."""
+    with suppress(AttributeError, OSError):
+        memory.base.obj.madvise(mmap.MADV_FREE)  # type: ignore[union-attr]
 
 
 def _keep_for_ever() -> None:

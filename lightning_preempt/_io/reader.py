@@ -16,8 +16,9 @@ from lightning_preempt._io.flatten import Json
 from lightning_preempt._io.fragments import FlatPart, Part
 from lightning_preempt._io.held import HeldShards
 from lightning_preempt._io.keys import StateTree
+from lightning_preempt._io.read_ahead import ReadAhead
 from lightning_preempt._io.rebuild import rebuild, tensor_names
-from lightning_preempt._io.relay import Relay
+from lightning_preempt._io.relay import Relay, in_turns
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store import checkpoint, names
 from lightning_preempt._store.manifest import Manifest, checksum
@@ -47,6 +48,7 @@ class LoadOptions:
     ranks: Ranks = field(default_factory=Ranks)
     target: LoadTarget = field(default_factory=LoadTarget)
     select: Callable[[Json], Json] | None = None  # Cuts the stored tree down. Only what is left of it is fetched.
+    ahead: ReadAhead = field(default_factory=ReadAhead)
 
 
 @dataclass
@@ -67,7 +69,7 @@ def read(folder: Store, manifest: Manifest, options: LoadOptions) -> Checkpoint:
     load = ranks.on_all(lambda: _RankLoad(folder, manifest, options))
     in_place = {file for file in load.assembly.files if load.assembly.is_read_in_place(file)}
     common = ranks.combine(in_place, lambda each: set.intersection(*each)) if ranks.size > 1 else set()
-    relayed = sorted(common, key=lambda file: (-manifest.files[file].size, file))  # A round's files are of like size.
+    relayed = in_turns(common, manifest)
     fetched = {file: Future[None]() for file in relayed[ranks.rank :: ranks.size]}
     mine = [*fetched, *(file for file in load.assembly.files if file not in common)]
 
@@ -127,9 +129,11 @@ class _RankLoad:
             self._held = HeldShards(options.target.held or {}, stored, self.assembly)
 
     def fetch(self, file: str, to_pass_on: Future[None] | None) -> None:
-        with _failure_is_no_damage(self._folder), self.assembly.receiving(file, self._files[file].size) as buffers:
-            if not (self.assembly.is_read_in_place(file) and self._held.fill(file, self._files[file], buffers)):
-                checkpoint.read_file_into(self._folder, file, self._files[file], buffers)
+        content = self._files[file]
+        with _failure_is_no_damage(self._folder), self.assembly.receiving(file, content.size) as buffers:
+            is_held = self.assembly.is_read_in_place(file) and self._held.fill(file, content, buffers)
+            if not (is_held or self._options.ahead.fill(content, buffers)):
+                checkpoint.read_file_into(self._folder, file, content, buffers)
         if to_pass_on:
             self._kept[file] = buffers
             to_pass_on.set_result(None)

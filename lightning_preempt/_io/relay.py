@@ -1,13 +1,19 @@
 """Passes on the files that every rank needs, so that each is read from the store only once."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 
 import numpy as np
 
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._store.backends import scatter
+from lightning_preempt._store.manifest import Manifest
 
 TABLE_BYTES = 64 << 20  # The most that is in transit, also on the device.
+
+
+def in_turns(files: Iterable[str], manifest: Manifest) -> list[str]:
+    """The order in which the ranks take turns to read these. A round's files are of like size."""
+    return sorted(files, key=lambda file: (-manifest.files[file].size, file))
 
 
 class Relay:

@@ -155,11 +155,12 @@ def _lay_out(
     files = dict[str, list[PlannedPiece]]()
     counts = Counter[str]()
     shared_pieces = list[PlannedPiece]()
-    for (kind, _, _), tensors in sorted(groups.items(), key=lambda item: item[0]):
+    for (kind, is_trained, _), tensors in sorted(groups.items(), key=lambda item: item[0]):
         is_divided = kind == "shared" and ranks.size > 1
+        label = "frozen" if kind == "shared" and not is_trained else kind
         for pieces in plan_shards(tensors, ranks.rank, ranks.size) if is_divided else plan_shards(tensors):
-            files[names.shard_file(ranks.rank, kind, counts[kind])] = pieces
-            counts[kind] += 1
+            files[names.shard_file(ranks.rank, label, counts[label])] = pieces
+            counts[label] += 1
         shared_pieces += cut(tensors, ranks.size) if is_divided else []
     return files, shared_pieces
 

@@ -14,7 +14,7 @@ from lightning_preempt._errors import UnsupportedError
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._lightning import top_k
 from lightning_preempt._lightning.private_api import import_from
-from lightning_preempt._lightning.workarounds import around_writes, callbacks_of_kind
+from lightning_preempt._lightning.workarounds import around_writes, before_ranking, callbacks_of_kind
 from lightning_preempt._log import listed, printable
 from lightning_preempt._patches import Patches
 from lightning_preempt._settings import Settings
@@ -30,12 +30,15 @@ if TYPE_CHECKING:
 class ModelCheckpointFiles(ArtifactSource):
     """What one ModelCheckpoint has written and not yet deleted."""
 
+    arrives_late = True
+
     def __init__(self, trainer: Trainer, callback: "ModelCheckpoint", patches: Patches) -> None:
         super().__init__(f"checkpoints:{callback.state_key}", str(callback.dirpath))
         self._trainer = trainer
         self._callback = callback
         self._written: set[str] = set()  # Not the whole folder, which other runs may share.
         around_writes(callback, patches, self._writing)
+        before_ranking(callback, patches, self.settle)
 
     def files(self) -> Iterator[str]:
         getattr(self._trainer.strategy.checkpoint_io, "wait", lambda: None)()
@@ -62,14 +65,30 @@ class ModelCheckpointFiles(ArtifactSource):
 
     def restored(self, paths: Collection[str]) -> None:
         self._written.update(paths)
+        with suppress(OSError):  # Their arrival will say what is wrong.
+            if paths:
+                os.makedirs(self.folder, exist_ok=True)
 
     def reconcile(self, checkpoint: StateTree, restored: Mapping[str, SyncedFile]) -> object:
         state = checkpoint.get("callbacks", {}).get(self._callback.state_key)
-        return state and top_k.reconciled(state, self._callback, restored)
+        if not state:
+            return None
+        now, spare = top_k.reconciled(state, self._callback, restored, self._exists)
+        self.expected -= spare
+        for path in spare:
+            with suppress(OSError):  # ModelCheckpoint had deleted it, and would never do so again.
+                os.remove(path)
+        return now
+
+    def forget(self, lost: Collection[str]) -> None:
+        top_k.forget(self._callback, {str(each) for path in map(Path, lost) for each in (path, *path.parents)})
 
     def adapt(self, checkpoint: StateTree, reconciled: object) -> None:
         if reconciled:
             checkpoint["callbacks"][self._callback.state_key] = reconciled
+
+    def _exists(self, path: str) -> bool:
+        return self.is_expected(path) or os.path.exists(path)
 
     @contextmanager
     def _writing(self, filepath: str) -> Iterator[None]:

@@ -179,7 +179,15 @@ class FitLoop:
         fit_loop = self._trainer.fit_loop
         done = fit_loop.epoch_loop.batch_progress.current.ready
         left = min(-done % self._trainer.accumulate_grad_batches, fit_loop.max_batches - done) if is_accumulating else 0
-        self.session.boundary(Boundary(kind, fit_loop.total_batch_idx, is_accumulating, can_save, max(1, int(left))))
+        is_over = kind is BoundaryKind.VALIDATION and self._is_after_last_step()
+        where = Boundary(kind, fit_loop.total_batch_idx, is_accumulating, can_save, max(1, int(left)), is_over)
+        self.session.boundary(where)
+
+    def _is_after_last_step(self) -> bool:
+        trainer = self._trainer
+        is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
+        is_epoch_over = trainer.fit_loop.epoch_loop._num_ready_batches_reached()
+        return trainer.global_step >= trainer.max_steps >= 0 or (is_last_epoch and is_epoch_over)
 
     def _step_in(self) -> None:
         connector = self._trainer._checkpoint_connector

@@ -15,6 +15,7 @@ PRIVATE_NAMES = {
     "Trainer._checkpoint_connector": """
         _ckpt_path _loaded_checkpoint _parse_ckpt_path dump_checkpoint restore_callbacks restore_training_state
         resume_start""",
+    "Trainer._data_connector": "prepare_data",
     "Trainer._logger_connector": "_callback_metrics _current_fx _first_loop_iter _logged_metrics _progress_bar_metrics",
     "Trainer._signal_connector": "_get_current_signal_handlers _original_handlers register_signal_handlers",
     "Trainer.strategy": "_checkpoint_io",
@@ -35,7 +36,8 @@ PRIVATE_NAMES = {
     "BaseFinetuning": "_restarting",
     "LearningRateFinder": "_early_exit",
     "Timer": "_duration",
-    "ModelCheckpoint": "_last_checkpoint_saved _last_global_step_saved _link_checkpoint _save_checkpoint",
+    "ModelCheckpoint": """
+        _last_checkpoint_saved _last_global_step_saved _link_checkpoint _monitor_candidates _save_checkpoint""",
     "WandbLogger": "_experiment? _id? _wandb_init?",
     "MLFlowLogger": "_initialized? _mlflow_client? _run_id?",
     "fetchers": "_PrefetchDataFetcher",
@@ -46,6 +48,7 @@ PRIVATE_NAMES = {
     "training_epoch_loop": "_is_max_limit_reached",
     "call": "_call_setup_hook",
     "checkpoint_connector": "_CheckpointConnector",
+    "data_connector": "_DataConnector",
 }
 RESULTS_MODULE = "trainer.connectors.logger_connector.result"
 
@@ -97,4 +100,5 @@ def _samples(trainer: Trainer) -> dict[str, Callable[[], object]]:
         "training_epoch_loop": lambda: module("loops.training_epoch_loop"),
         "call": lambda: module("trainer.call"),
         "checkpoint_connector": lambda: module("trainer.connectors.checkpoint_connector"),
+        "data_connector": lambda: module("trainer.connectors.data_connector"),
     }

@@ -7,6 +7,7 @@ sets the counters, in place of the epoch's first batch.
 
 import copy
 import math
+from collections.abc import Callable
 from typing import Any, TypedDict
 
 from lightning_preempt._bases import Trainer
@@ -34,7 +35,9 @@ class SavedProgress(TypedDict, total=False):
 class LoopProgress:
     """The loop's counters and running metrics. The fit loop keeps `boundary` up to date."""
 
-    def __init__(self, trainer: Trainer, patches: Patches) -> None:
+    def __init__(self, trainer: Trainer, patches: Patches, is_expected: Callable[[str], bool]) -> None:
+        """`is_expected` tells the files that are on their way back."""
+        self._is_expected = is_expected
         self.boundary = BoundaryKind.BATCH
         self.until_arrival = patches.enter_context(Patches())
         self._trainer = trainer
@@ -131,7 +134,7 @@ class LoopProgress:
             if not self._has_moved:
                 setattr(module, name, devices.placed(held, placement, module.device))
         workarounds.move_progress_bar(trainer)
-        workarounds.recall_last_saves(trainer, saved.get("last_saves", {}))
+        workarounds.recall_last_saves(trainer, saved.get("last_saves", {}), self._is_expected)
         trainer.should_stop |= saved["should_stop"]
         return caveats
 

@@ -3,8 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Mapping
-from contextlib import suppress
+from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -31,33 +30,51 @@ def moved(state: Mapping[str, Any], callback: "ModelCheckpoint") -> dict[str, An
 
 
 def reconciled(
-    state: Mapping[str, Any], callback: "ModelCheckpoint", restored: Mapping[str, SyncedFile]
-) -> dict[str, Any]:
-    """A preemption may have left no time to store the newest files. Then the store has the ones that they replaced."""
+    state: Mapping[str, Any],
+    callback: "ModelCheckpoint",
+    restored: Mapping[str, SyncedFile],
+    exists: Callable[[str], bool],
+) -> tuple[dict[str, Any], set[str]]:
+    """A preemption may have left no time to store the newest files. Then the store has the ones that they replaced.
+
+    Also returns those of them that are of no more use.
+    """
     now = moved(state, callback)
     for old, new in zip(_named(state), _named(now), strict=True):
-        if os.path.isfile(old) and not os.path.lexists(new):  # The disk has survived.
+        if os.path.isfile(old) and not (exists(new) or os.path.lexists(new)):  # The disk has survived.
             os.makedirs(os.path.dirname(new), exist_ok=True)
             shutil.copy2(old, new)
-    now["last_model_path"] = now["last_model_path"] if os.path.exists(now["last_model_path"]) else ""
     older = {path: float(file.score) for path, file in restored.items() if file.is_given and file.score is not None}
-    if not older and all(map(os.path.exists, filter(None, _named(now)))):
-        return now
-    if callback.monitor is None:  # The score of such a file is its step.
-        spare = older.keys() - {now["best_model_path"]} if os.path.exists(now["best_model_path"]) else set()
-        if not os.path.exists(now["best_model_path"]):
-            now["best_model_path"] = max(older, key=older.__getitem__, default="")
-    else:
-        spare = _rank(now, callback, older)
-    for path in spare if callback.save_top_k > 0 else ():
-        with suppress(OSError):  # ModelCheckpoint had deleted it, and would never do so again.
-            os.remove(path)
-    return now
+    spare = _keep_existing(now, callback, older, exists)
+    return now, spare if callback.save_top_k > 0 else set()
 
 
-def _rank(state: dict[str, Any], callback: "ModelCheckpoint", older: Mapping[str, float]) -> set[str]:
-    """Returns the older files that have no place among the best."""
-    scores = {path: score for path, score in state["best_k_models"].items() if os.path.exists(path)}
+def forget(callback: "ModelCheckpoint", lost: Collection[str]) -> None:
+    _keep_existing(vars(callback), callback, {}, lambda path: path not in lost)
+    if callback._last_checkpoint_saved in lost:
+        callback._last_checkpoint_saved = ""
+
+
+def _keep_existing(
+    state: dict[str, Any], callback: "ModelCheckpoint", older: Mapping[str, float], exists: Callable[[str], bool]
+) -> set[str]:
+    """Returns the older files that get no place."""
+    if not exists(state["last_model_path"]):
+        state["last_model_path"] = ""
+    if not older and all(map(exists, filter(None, _named(state)))):
+        return set()
+    if callback.monitor is not None:
+        return _rank(state, callback, older, exists)
+    if exists(state["best_model_path"]):
+        return older.keys() - {state["best_model_path"]}
+    state["best_model_path"] = max(older, key=older.__getitem__, default="")  # The score of such a file is its step.
+    return set()
+
+
+def _rank(
+    state: dict[str, Any], callback: "ModelCheckpoint", older: Mapping[str, float], exists: Callable[[str], bool]
+) -> set[str]:
+    scores = {path: score for path, score in state["best_k_models"].items() if exists(path)}
     scores.update({path: torch.tensor(score) for path, score in older.items()})
     ranked = sorted(scores, key=lambda path: float(scores[path]), reverse=callback.mode == "max")
     best = ranked[: callback.save_top_k] if callback.save_top_k > 0 else ranked

@@ -1,18 +1,16 @@
 """The loggers whose history lies on a server. Another tracker is one more subclass, and a row of `TRACKERS`."""
 
-import importlib
 import os
 import sys
 from collections.abc import Callable, Iterable
 from contextlib import suppress
-from functools import partial
 from typing import Any
 
 import tenacity
 
 from lightning_preempt._bases import Trainer
 from lightning_preempt._lightning.private_api import import_from
-from lightning_preempt._patches import Patches, SharedPatches
+from lightning_preempt._patches import Patches
 
 JOINING_SECONDS = 120.0  # A server that is away for longer fails the launch. A new run would split the history.
 
@@ -178,20 +176,3 @@ def trackers_of(trainer: Trainer) -> list[tuple[str, Tracker]]:
         for name, tracker in TRACKERS.items()
         if isinstance(logger, getattr(loggers, name))
     ]
-
-
-def patch_before_loggers() -> SharedPatches:
-    """Lightning starts the loggers before any hook. This calls each callback's `_before_loggers` ahead of that."""
-    return SharedPatches.hold(_apply)
-
-
-def _apply(patches: Patches) -> None:
-    for package in {"lightning.pytorch", "pytorch_lightning"} & sys.modules.keys():
-        calls = importlib.import_module(f"{package}.trainer.call")
-        patches.set(calls, "_call_setup_hook", partial(_call_setup_hook, calls._call_setup_hook))
-
-
-def _call_setup_hook(set_up: Callable[[Trainer], None], trainer: Trainer) -> None:
-    for callback in trainer.callbacks:
-        getattr(callback, "_before_loggers", lambda _: None)(trainer)
-    set_up(trainer)

@@ -56,12 +56,13 @@ class Fit(Training):
         self._script = Script(trainer, strategy, settings.exclude_state, settings.include_state)
         self._arguments = choices.trainer_arguments(trainer)
         self._caveats: list[Caveat] = []
+        self._sources: dict[str, ArtifactSource] = {}
         self._earlier_modes: SavedModule | None = None
         self.module = trainer.lightning_module
         self.device = trainer.strategy.root_device
         self.baseline = self._script.baseline
         self.model = strategy
-        self.progress = LoopProgress(trainer, patches)
+        self.progress = LoopProgress(trainer, patches, self._is_expected)
         self.data = DataState(trainer, self._script, self.progress, patches)
         self.optimizers = Optimizers(trainer, strategy, self._script, patches)
         self.trainer_settings = TrainerSettings(trainer)
@@ -140,9 +141,9 @@ class Fit(Training):
         return self.model.templates()
 
     def artifact_sources(self) -> dict[str, ArtifactSource]:
-        sources = find_sources(self._trainer, self.settings.sync_artifacts, self._patches)
-        refuse_syncing_secrets(self._trainer, self.settings, sources)
-        return sources
+        self._sources = find_sources(self._trainer, self.settings.sync_artifacts, self._patches)
+        refuse_syncing_secrets(self._trainer, self.settings, self._sources)
+        return self._sources
 
     def secrets(self) -> list[str]:
         return list(hyperparameters.secrets_in(hyperparameters_of(self._trainer)).values())
@@ -178,6 +179,9 @@ class Fit(Training):
     def note_preemption(self) -> None:
         for _, tracker in trackers_of(self._trainer) if self._ranks.rank == 0 else ():
             tracker.note_preemption()
+
+    def _is_expected(self, path: str) -> bool:
+        return any(source.is_expected(path) for source in self._sources.values())
 
     def _has_gradients(self) -> bool:
         if self.model.is_accumulating():

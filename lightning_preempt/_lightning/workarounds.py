@@ -100,12 +100,13 @@ def last_saves(trainer: Trainer) -> dict[str, tuple[int, str]]:
     }
 
 
-def recall_last_saves(trainer: Trainer, saves: dict[str, tuple[int, str]]) -> None:
+def recall_last_saves(trainer: Trainer, saves: dict[str, tuple[int, str]], is_expected: Callable[[str], bool]) -> None:
     """Every rank must call this. A file that has gone with the machine is better written again."""
     for each in callbacks_of_kind(trainer, "ModelCheckpoint"):
         if each.state_key in saves and each.dirpath:
             step, name = saves[each.state_key]
-            if each.file_exists(path := os.path.join(each.dirpath, name), trainer):
+            path = os.path.join(each.dirpath, name)
+            if is_expected(path) or each.file_exists(path, trainer):
                 each._last_global_step_saved = step
                 each._last_checkpoint_saved = path
 
@@ -150,6 +151,16 @@ def around_writes(
             save_file(trainer, filepath)
 
     patches.wrap(model_checkpoint, "_save_checkpoint", save)
+
+
+def before_ranking(model_checkpoint: Callback, patches: Patches, prepare: Callable[[], None]) -> None:
+    """Calls `prepare` whenever a ModelCheckpoint is about to decide what to write and delete."""
+
+    def candidates(collect: Callable[[Trainer], object], trainer: Trainer) -> object:
+        prepare()
+        return collect(trainer)
+
+    patches.wrap(model_checkpoint, "_monitor_candidates", candidates)
 
 
 def callbacks_of_kind(trainer: Trainer, name: str) -> list[Any]:

@@ -350,7 +350,8 @@ class Course:
             is_accumulating = progress.batches_in_window > 0
             can_save = not (is_accumulating and self.training.model.is_sharded)  # FSDP2 may hold those gradients back.
             left = max(1, progress.window - progress.batches_in_window)
-            self.session.boundary(Boundary(kind, progress.batches, is_accumulating, can_save, left))
+            is_over = kind is BoundaryKind.VALIDATION and progress.epoch + 1 == self.training.max_epochs
+            self.session.boundary(Boundary(kind, progress.batches, is_accumulating, can_save, left, is_over))
 
     def _stop_if_preempted(self) -> None:
         if self.session:

@@ -149,6 +149,11 @@ class Ranks:
         """The latest message, if there is one."""
         return self._mailbox.get([topic])[0] if self.size > 1 and self._mailbox.has(topic) else None
 
+    def await_announcement(self, topic: str) -> Any:
+        """Of rank 0's."""
+        self._peers.wait(lambda: self._mailbox.has(topic), [0], LONG_WAIT_SECONDS)
+        return self.announced(topic)
+
     def count(self, counter: str, amount: int) -> int:
         """Adds to a counter that all ranks share, and returns it. Only where there are several."""
         return self._mailbox.add(counter, amount)

@@ -74,9 +74,14 @@ class RunningAttempt:
         self._validation_seconds = _UNKNOWN_SECONDS
         self._retry_at = 0.0  # Of a last save that fails.
         self._batches_to_step = 1
+        self._is_after_last_step = False
         self._can_end_again = False
         self._has_noted_preemption = False
         self._has_recorded_end = False
+
+    @property
+    def has_stepped(self) -> bool:
+        return self._places.has_stepped
 
     def on_boundary(self, where: Boundary) -> Stop | None:
         _activity.note()
@@ -146,6 +151,7 @@ class RunningAttempt:
         self._end_validation()
         self._places.advance(where)
         self._batches_to_step = where.batches_to_step
+        self._is_after_last_step = where.is_after_last_step
         self._saved_place = self._saved_place or self._places.current
         is_at_end = where.kind in (BoundaryKind.LAST, BoundaryKind.END)
         if is_at_end:
@@ -216,7 +222,8 @@ class RunningAttempt:
                     self._save(agreed, is_routine=not agreed.level and occasion is not Occasion.LAST)()
                     self._can_end_again = occasion is Occasion.LAST
                 case Action.STAND_BY:
-                    is_due = agreed.is_time_due or agreed.is_step_due
+                    # After the last step, the final save stands in for the cadence's.
+                    is_due = (agreed.is_time_due or agreed.is_step_due) and not self._is_after_last_step
                     self.standby = Standby(
                         self._save(agreed) if agreed.can_save else lambda: None,
                         f"validation{self._places.current}",

@@ -51,7 +51,6 @@ class Session:
 
     # From `auto_resume` on.
     _rerun: Rerun
-    _artifacts: ArtifactRestorer
     _state: TrainingState
 
     def __init__(self, settings: Settings, training: Training, io: ShardedIO, ranks: Ranks, launcher: Launcher) -> None:
@@ -71,6 +70,7 @@ class Session:
         self._classes: ScriptClasses | None = None  # During the resume.
         self._safety_net: SafetyNet | None = None
         self._reporter: Reporter | None = None
+        self._artifacts: ArtifactRestorer | None = None
         self._cloud = notices.choose_cloud(settings.notices)
         self.monitor = PreemptionMonitor(self._cloud if launcher.is_first_on_machine else None)
         self.supervisor = Supervisor(settings, ranks, self.monitor, launcher)
@@ -134,7 +134,7 @@ class Session:
             self._spread_safety_net(checkpoint, manager.search.name)
             self._put_back_splits(checkpoint)
 
-        self._artifacts = ArtifactRestorer(sources, settings, manager.patient_job)
+        self._artifacts = ArtifactRestorer(sources, settings, manager.patient_job, manager.job)
         self._artifacts.restore(checkpoint, manager.search.name, ranks)
         if ranks.rank == 0:
             messages.report_start(settings, manager, rerun.choice, warm_start)
@@ -199,6 +199,11 @@ class Session:
         stop = self.attempt.on_boundary(where) if self.attempt else None
         if stop:
             self.supervisor.stop(*stop)
+        assert self._artifacts is not None
+        if where.kind in (BoundaryKind.LAST, BoundaryKind.END):
+            self._artifacts.settle()
+        elif self.attempt and self.attempt.has_stepped:
+            self._artifacts.after_step()
         if where.kind is BoundaryKind.END:
             self._rerun.note_finished(self.manager.status().committed)
 
@@ -230,7 +235,11 @@ class Session:
             if isinstance(error, Exception) and not (is_preempted or isinstance(error, SupersededError)):
                 self._reporter.note_error(error)
             self._reporter.close(has_finished=error is None)
-        self._cleanup.close()
+        has_crashed = isinstance(error, Exception) and not (is_preempted or isinstance(error, PreemptError))
+        with self._cleanup:
+            if self._artifacts:  # A script of one process may catch the error, and go on to its best model.
+                can_go_on = self._ranks.size == 1 and (has_crashed or isinstance(error, KeyboardInterrupt))
+                self._artifacts.close(waits=can_go_on)
         if self._manager and isinstance(error, PreemptError | KeyboardInterrupt | None):
             self._manager.withdraw()
         if self._safety_net and error:
@@ -278,6 +287,7 @@ class Session:
         manager = self.manager
         settings = self.settings
         ranks = self._ranks
+        assert self._artifacts is not None
         self.monitor.signals.reclaim()
         self.monitor.signals.defers_interrupt = True
         record: AttemptStart = {
@@ -289,7 +299,7 @@ class Session:
             "identity": dict(shortened(rerun.now)),
             "descends_from": rerun.descends_from,
         }
-        files = self._artifacts.uploader(manager.job) if ranks.rank == 0 else None
+        files = self._artifacts.uploader if ranks.rank == 0 else None
         manager.claim(record, files, is_first_fit=rerun.now["place"]["after"] is None)
         self._cleanup.callback(lambda: manager.close(0 if self.monitor.signals.is_impatient else UPLOAD_GRACE_SECONDS))
         rerun.note_claim()

@@ -39,6 +39,7 @@ class Boundary(NamedTuple):
     is_accumulating: bool = False  # Gradients wait for their optimizer step.
     can_save: bool = True
     batches_to_step: int = 1  # That are left of the accumulation window, if it is known.
+    is_after_last_step: bool = False  # As far as the limits tell.
 
 
 class Outline(NamedTuple):

@@ -22,7 +22,7 @@ _CHECKPOINT = re.compile(f"{_ATTEMPT.pattern}-fit{_N}-seq{_N}-step{_N}")
 _LAUNCH = re.compile(f"launch-[0-9a-f]{{8}}(?:-fit{_N})?\\.json")
 _FAILURE = re.compile(r"failure-[0-9a-f]{8}\.json")
 _LABEL = re.compile(f"(?:fit{_N}|all)/{_ATTEMPT.pattern}(?:-rewind{_N}|-(deleted))?\\.json")
-_DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|private|part)[0-9]+\.safetensors)")
+_DATA_FILE = re.compile(r"rank[0-9]+-(state\.json|(shared|frozen|private|part)[0-9]+\.safetensors)")
 
 
 @dataclass(frozen=True, order=True)
@@ -105,6 +105,18 @@ def state_file(rank: int) -> str:
 
 def shard_file(rank: int, kind: str, index: int) -> str:
     return f"rank{rank}-{kind}{index}.safetensors"
+
+
+class ShardName(NamedTuple):
+    """Who wrote a shard, and which kind of tensor it holds."""
+
+    rank: int
+    kind: str
+
+
+def parse_shard_file(name: str) -> ShardName:
+    rank, _, rest = name.removeprefix("rank").partition("-")
+    return ShardName(int(rank), rest.partition(".")[0].rstrip("0123456789"))
 
 
 def chunk_owner(name: str) -> Attempt | None:

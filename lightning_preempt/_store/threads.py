@@ -10,6 +10,7 @@ from typing import Any, TypeVar
 
 T = TypeVar("T")
 R = TypeVar("R")
+_THREAD_NAME = "lightning-preempt"
 
 
 class AbandonedError(TimeoutError):
@@ -25,8 +26,13 @@ def in_background(function: Callable[[], R]) -> Future[R]:
         except BaseException as error:
             future.set_exception(error)
 
-    threading.Thread(target=run, name="lightning-preempt", daemon=True).start()
+    threading.Thread(target=run, name=_THREAD_NAME, daemon=True).start()
     return future
+
+
+def is_background() -> bool:
+    """Whether this thread is one of `in_background`."""
+    return threading.current_thread().name == _THREAD_NAME
 
 
 def after(before: "Future[Any] | None", function: Callable[[], R]) -> Future[R]:

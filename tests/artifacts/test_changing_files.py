@@ -29,7 +29,7 @@ def out(tmp_path):
 def sync(tmp_path, out):
     """Each call is one save's upload, and returns what it stored."""
     store = chunks.ChunkStore(Store.open(str(tmp_path / "job")))
-    files = uploader.ArtifactUploader(store, {"out": UserFolder("out", str(out), (), (), is_for_bucket=False)}, {})
+    files = uploader.ArtifactUploader(store, {"out": UserFolder("out", str(out), (), (), is_for_bucket=False)})
 
     def sync():
         files.note_commit(synced := files.capture().upload(Attempt(1, 1, "0" * 8), lambda: None, lambda: False))

@@ -79,7 +79,8 @@ def test_restore_keeps_another_runs_model_and_bounds_what_it_sets_aside(tmp_path
     stored = (folder / "best.ckpt").read_bytes()
     for text in ("first", "second", "third"):
         (folder / "best.ckpt").write_text(text)
-        assert "has been moved to" in script.launch(tmp_path / "store", kill_at(6)).killed().output
+        need = At(0, lambda _: os.stat(folder / "best.ckpt"))
+        assert "has been moved to" in script.launch(tmp_path / "store", need, kill_at(6)).killed().output
     assert (folder / "best.ckpt").read_bytes() == stored
     assert [path.read_text() for path in sorted(folder.glob("*before-resume*"))] == ["first", "third"]
 

@@ -16,7 +16,7 @@ LISTED = set(re.findall(r"\b_\w+", str(private_api.PRIVATE_NAMES)))
 TORCH_OR_OURS = {
     "_prctl_pr_set_pdeathsig",
     *("_find_last", "_holds", "_link"),
-    "_before_loggers",
+    "_before_setup",
     "_config",
     "_create_experiment",
     "_buffers",

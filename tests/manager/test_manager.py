@@ -175,7 +175,7 @@ def test_pruning_synced_files_lists_nothing(tmp_path, monkeypatch):
     (tmp_path / "out").mkdir()
     manager = open_job(tmp_path / "store", keep_last=1)
     manager.load_latest()
-    manager.claim({}, ArtifactRestorer({}, settings(), manager.job).uploader(manager.job))
+    manager.claim({}, ArtifactRestorer({}, settings(), manager.job, manager.job).uploader)
     listed, list_folder = [], Folder.list
     for step in (1, 2, 3):
         (tmp_path / "out/notes").write_text(str(step))

@@ -1,0 +1,62 @@
+"""Makes Python code wait for files that are on their way. A script may name them in any way, in any hook."""
+
+import builtins
+import io
+import os
+import pkgutil
+from collections.abc import Callable, Collection
+from functools import partial, update_wrapper
+from types import ModuleType
+from typing import Any
+
+from lightning_preempt._patches import Patches
+from lightning_preempt._store.threads import is_background
+
+
+def hold_access(entries: Collection[str], folders: Collection[str], wait: Callable[[], object]) -> Patches:
+    """Until the result is closed, to open or look up anything named in `entries`, or to list a folder, calls `wait`.
+
+    It goes by names alone, since a link may lead there and a needless wait does no harm.
+    """
+    names = set(entries)
+    folder_names = set(map(os.path.basename, folders))
+    process = os.getpid()
+
+    def before(folder_names: Collection[str], path: object) -> None:
+        if names and isinstance(path, str | bytes | os.PathLike) and os.getpid() == process and not is_background():
+            text = os.fsdecode(path)
+            parts = os.path.normpath(os.getcwd() if folder_names and text == os.curdir else text).split(os.sep)
+            if parts[-1] in folder_names or not names.isdisjoint(parts):
+                wait()
+
+    patches = Patches()
+    patches.callback(names.clear)  # The script may have kept one of the functions.
+    for module, name in [(builtins, "open"), (io, "open"), (os, "open"), (os, "stat"), (os, "lstat")]:
+        patches.set(module, name, _Gated(module, name, partial(before, ())))
+    for name in ("listdir", "scandir"):
+        patches.set(os, name, _Gated(os, name, partial(before, folder_names)))
+    return patches
+
+
+class _Gated:
+    """Stands in for a built-in function. Like that, it binds to no object, pickles, and is found in `os.supports_*`."""
+
+    def __init__(self, module: ModuleType, name: str, before: Callable[[object], None]) -> None:
+        original = getattr(module, name)
+        update_wrapper(self, original)
+        self._original = original
+        self._full_name = f"{module.__name__}:{name}"
+        self._before = before
+
+    def __call__(self, *args: Any, **kwargs: Any) -> Any:
+        self._before(args[0] if args else kwargs.get("file", kwargs.get("path", os.curdir)))
+        return self._original(*args, **kwargs)
+
+    def __eq__(self, other: object) -> bool:
+        return bool(self._original == other)
+
+    def __hash__(self) -> int:
+        return hash(self._original)
+
+    def __reduce__(self) -> tuple[object, ...]:
+        return pkgutil.resolve_name, (self._full_name,)
