@@ -9,7 +9,7 @@ from pathlib import Path
 
 import tests.support.guard.sitecustomize  # noqa: F401  (before any cloud client)
 
-from benchmarks import charts, fits, large_jobs, preemption, saves, tools, transfers  # isort: skip
+from benchmarks import charts, fits, large_jobs, preemption, saves, tools, transfers, way_back  # isort: skip
 
 RESULTS = Path(__file__).with_name("results.json")
 BENCHMARKS = {
@@ -32,11 +32,14 @@ BENCHMARKS = {
     "save-in-fit": saves.on_disk,
     "save-in-fit-large": saves.large_on_disk,
     "save-in-fit-cpu": saves.cpu_bound,
-    "save-in-fit-azurite": saves.on_azurite,
+    "save-in-fit-azurite": partial(saves.on_azurite, gives_way=False),
+    "save-in-fit-azurite-giving-way": partial(saves.on_azurite, gives_way=True),
     "stall-of-ranks": saves.stall_of_ranks,
     "idle-step": saves.idle_step,
     "resume-of-ranks": fits.resume_of_ranks,
-    "whole-job": preemption.whole_job,
+    "overlap": way_back.overlap,
+    "whole-job": partial(preemption.whole_job, preemption.SMALL),
+    "whole-job-large": partial(preemption.whole_job, preemption.LARGE),
     "step": partial(fits.step_overhead, ranks=1, pause=0),
     "agreement": partial(fits.step_overhead, ranks=2, pause=0),
     **{f"memory-{name}": partial(fits.sharded_memory, name) for name in ("fsdp2", "fsdp", "zero2", "zero3")},

@@ -4,12 +4,10 @@ import os
 from pathlib import Path
 
 import torch
-import torch.distributed.checkpoint as dcp
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
-from torch.distributed.checkpoint._fsspec_filesystem import FsspecReader, FsspecWriter
-from torch.distributed.checkpoint.staging import DefaultStager, StagingOptions
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_leaves
 
+from benchmarks.dcp import Dcp
 from lightning_preempt import ShardedCheckpointIO
 
 OURS, COPY = "lightning-preempt", "bare copy"
@@ -68,24 +66,6 @@ class Arm:
 
     def load(self, state, path):
         return self.io.load_checkpoint(path)
-
-
-class Dcp:
-    def __init__(self):
-        self.stager = DefaultStager(StagingOptions(torch.cuda.is_initialized(), False, False, False))
-        self.stager._state_dict_stager.close = lambda: None  # Torch 2.11 would make it unusable after one save.
-
-    def save(self, state, path):
-        writer = FsspecWriter(path, sync_files=False) if "://" in path else dcp.FileSystemWriter(path)
-        self.saving = dcp.async_save(state, storage_writer=writer, async_stager=self.stager, no_dist=True)
-
-    def wait(self):
-        getattr(self.saving, "upload_completion", self.saving).result()
-
-    def load(self, state, path):
-        into = tree_map(torch.empty_like, state)
-        dcp.load(into, storage_reader=FsspecReader(path) if "://" in path else dcp.FileSystemReader(path), no_dist=True)
-        return into
 
 
 class BareCopy:

@@ -10,7 +10,8 @@ import torch
 from lightning.pytorch.callbacks import LambdaCallback
 from lightning.pytorch.plugins import AsyncCheckpointIO, TorchCheckpointIO
 
-from benchmarks.arms import OURS, BareCopy, Dcp, flush
+from benchmarks.arms import OURS, BareCopy, flush, size
+from benchmarks.dcp import Dcp
 from benchmarks.fits import Stack, fit
 from benchmarks.tools import bucket, in_own_process, timed
 from lightning_preempt import PreemptCheckpoint
@@ -21,6 +22,7 @@ from lightning_preempt._session.attempt import RunningAttempt
 from tests.support.processes import Launch, note
 
 LAUNCHES = 200
+BLOCKING = f"{OURS}, blocking copy"
 
 
 def launch_kernels(count):
@@ -121,7 +123,7 @@ class WithDcp:
 
 ARMS = {
     OURS: Ours,
-    f"{OURS}, blocking copy": OursBlocking,
+    BLOCKING: OursBlocking,
     "Lightning default": lambda root: Lightning(root, TorchCheckpointIO()),
     "Lightning AsyncCheckpointIO": lambda root: Lightning(root, AsyncCheckpointIO(TorchCheckpointIO())),
     "DCP async_save": WithDcp,
@@ -152,11 +154,18 @@ class Schedule:
                     {"longest": max(added), "in all": sum(added), "copy": self.copy_seconds, "step": usual}
                 )
                 self.samples[-1]["upload"] = sum(self.during)
+                self.samples[-1]["background CPU"] = background_seconds() - self.background_before
+                self.gigabytes = size(state_of(trainer)) / 1e9
                 self.quiet, self.during, trainer.should_stop = [], None, len(self.samples) > self.saves
         self.last = time.perf_counter()
         if self.during is None and len(self.quiet) > self.QUIET:
-            self.during = []
+            self.during, self.background_before = [], background_seconds()
             self.arm.save(trainer)
+
+
+def background_seconds():
+    """The CPU time of this process's other threads."""
+    return time.process_time() - time.thread_time()
 
 
 def run(name, root, model, saves, ranks=1):
@@ -169,6 +178,7 @@ def run(name, root, model, saves, ranks=1):
     result = {f"{key} ms": 1000 * statistics.median(each[key] for each in samples) for key in samples[0]}
     for key in ("longest", "in all"):
         result[f"{key}, in copies"] = statistics.median(each[key] / each["copy"] for each in samples)
+    result["background CPU s for each GB"] = result["background CPU ms"] / 1000 / schedule.gigabytes
     return result
 
 
@@ -195,11 +205,9 @@ def cpu_bound():
     return compare("disk", lambda: Stack(12, 2048, rows=64), saves=5, names=[OURS])
 
 
-def on_azurite():
-    with bucket("azure") as root:
-        return compare(
-            root, lambda: Modelled(layers=5), saves=4, names=[name for name in ARMS if "default" not in name]
-        )
+def on_azurite(*, gives_way):
+    with bucket("azure", gives_way=gives_way) as root:
+        return compare(root, lambda: Modelled(layers=5), saves=5, names=[OURS, BLOCKING, "DCP async_save"])
 
 
 def stall_of_ranks():

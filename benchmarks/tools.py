@@ -1,5 +1,6 @@
 import json
 import multiprocessing
+import os
 import tempfile
 import threading
 import time
@@ -61,12 +62,19 @@ def peak_memory():
 
 
 @contextmanager
-def bucket(kind, bytes_per_second=LINK_BYTES_PER_SECOND):
-    """A URL on a local server, behind a link that runs in a process of its own."""
+def bucket(kind, bytes_per_second=LINK_BYTES_PER_SECOND, *, gives_way=False):
+    """A URL on a local server, behind a link that runs in a process of its own.
+
+    With `gives_way`, both get only the time that nothing else wants, as if they were on another machine.
+    """
     with tempfile.TemporaryDirectory() as folder:
         server, ports = servers.start(kind, Path(folder)), multiprocessing.SimpleQueue()
 
         def serve():
+            if gives_way:
+                for process in (psutil.Process(), psutil.Process(server.process.pid)):
+                    for thread in process.threads():
+                        os.sched_setscheduler(thread.id, os.SCHED_IDLE, os.sched_param(0))
             ports.put(Link(server.port, bytes_per_second=bytes_per_second).port)
             threading.Event().wait()
 

@@ -21,7 +21,7 @@ class Adapted(Model):
     def __init__(self, seed=0):
         super().__init__()
         source = torch.Generator().manual_seed(seed)
-        sizes = [(5 << 20,), (600, 600), (7,)]  # The first is cut into two shards.
+        sizes = [(5 << 20,), (600, 600), (7,)]  # The first is cut into several shards.
         self.base = nn.ParameterList(nn.Parameter(torch.rand(each, generator=source), False) for each in sizes)
         self.base.append(nn.Parameter(torch.rand(9, 3, generator=source).bfloat16().t(), False))
 

@@ -8,9 +8,11 @@ from typing import NamedTuple
 
 import torch
 
+from lightning_preempt._store.store import PARALLEL_REQUESTS
 from lightning_preempt._values.dtensors import Shape
 
 SHARD_BYTES = 16 << 20
+_MIN_SHARD_BYTES = 2 << 20
 _PIECES_PER_RANK = 16  # Keeps every rank within 1/16 of an even share.
 _MIN_PIECE_BYTES = 1 << 10
 
@@ -32,12 +34,12 @@ def region(offset: Sequence[int], shape: Sequence[int]) -> tuple[slice, ...]:
 def plan_shards(tensors: Mapping[str, torch.Tensor], rank: int = 0, ranks: int = 1) -> list[list[PlannedPiece]]:
     """The shards that `rank` writes, when `ranks` of them hold these same tensors."""
     pieces = cut(tensors, ranks)
-    return _pack(_assign(pieces, rank, ranks) if ranks > 1 else pieces)
+    return _pack(_assign(pieces, rank, ranks) if ranks > 1 else pieces, _shard_bytes(tensors, ranks))
 
 
 def cut(tensors: Mapping[str, torch.Tensor], ranks: int) -> list[PlannedPiece]:
     """The pieces of all ranks."""
-    limit = SHARD_BYTES
+    limit = _shard_bytes(tensors, ranks)
     pieces = []
     if ranks > 1:
         total = sum(tensor.nbytes for tensor in tensors.values())
@@ -52,6 +54,12 @@ def cut(tensors: Mapping[str, torch.Tensor], ranks: int) -> list[PlannedPiece]:
         elif size:
             pieces.append(PlannedPiece(name, (0,) * len(shape), shape, itemsize, size))
     return pieces
+
+
+def _shard_bytes(tensors: Mapping[str, torch.Tensor], ranks: int) -> int:
+    """A small state gets small shards, so that it too keeps every connection busy."""
+    share = sum(tensor.nbytes for tensor in tensors.values()) // ranks
+    return min(SHARD_BYTES, max(_MIN_SHARD_BYTES, share // PARALLEL_REQUESTS))
 
 
 def _boxes(shape: Shape, max_items: int) -> Iterator[tuple[Shape, Shape]]:
@@ -82,13 +90,13 @@ def _assign(pieces: Sequence[PlannedPiece], rank: int, ranks: int) -> list[Plann
     return [piece for piece in pieces if piece in mine]
 
 
-def _pack(pieces: Sequence[PlannedPiece]) -> list[list[PlannedPiece]]:
+def _pack(pieces: Sequence[PlannedPiece], shard_bytes: int) -> list[list[PlannedPiece]]:
     shards: list[list[PlannedPiece]] = []
     room = 0
     for piece in pieces:
         if room <= 0:
             shards.append([])
-            room = SHARD_BYTES
+            room = shard_bytes
         shards[-1].append(piece)
         room -= piece.size
     # Safetensors allows no padding, so the widest items go first and everything stays aligned.

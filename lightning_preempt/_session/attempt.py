@@ -178,7 +178,8 @@ class RunningAttempt:
             return True
         if occasion is Occasion.STEP:
             # After a slow step the ranks always meet: the wait costs nothing, and one more step could cost the save.
-            has_news = self._seconds_since_chance > SLOW_STEP_SECONDS or self._own_view(occasion).is_news
+            is_slow = self._seconds_since_chance > SLOW_STEP_SECONDS
+            has_news = is_slow or self._own_news(occasion, self.manager.status()).is_news
         elif occasion is Occasion.WINDOW:
             has_news = can_save and self._is_overdue()
         elif can_save:
@@ -295,31 +296,36 @@ class RunningAttempt:
             self._has_noted_preemption = True
             self._training.note_preemption()
 
-    def _own_view(self, occasion: Occasion) -> Agreement:
-        status = self.manager.status()
-        has_failed = status.failure is not None
-        is_first = self._ranks.rank == 0
+    def _own_news(self, occasion: Occasion, status: AttemptStatus) -> Agreement:
+        """Only what `is_news` reads, since every step pays for this."""
         self.log_commit(status)
         step = self._training.step
+        has_failed = status.failure is not None
         return Agreement(
             occasion=occasion,
             step=step,
             level=self._monitor.level(),
-            is_unsaved=self._places.current != self._saved_place,
             is_step_due=self.policy.is_step_due(step),
-            is_time_due=is_first and (status.was_dropped or self.policy.is_time_due(has_failed=has_failed)),
+            is_time_due=self._ranks.rank == 0
+            and (status.was_dropped or self.policy.is_time_due(has_failed=has_failed)),
+            is_saving=status.is_saving,
+            has_failed=has_failed,
+            is_fatal=self.manager.fatal_error(status) is not None,
+        )
+
+    def _own_view(self, occasion: Occasion) -> Agreement:
+        status = self.manager.status()
+        return self._own_news(occasion, status)._replace(
+            is_unsaved=self._places.current != self._saved_place,
             is_overdue=self._is_overdue(),
             validation_ms=int(1000 * self._validation_seconds),
-            is_saving=status.is_saving,
             is_far_from_durable=status.is_saving and (status.is_store_failing or not status.is_half_stored),
             is_store_failing=status.is_store_failing,
-            has_failed=has_failed,
             is_outage=status.is_outage,
             is_sending_files=self.manager.is_sending_files,
             is_pruning=not self.manager.await_pruning(0),
             is_retry_due=time.monotonic() >= self._retry_at,
             can_end_again=self._can_end_again,
-            is_fatal=self.manager.fatal_error(status) is not None,
         )
 
     def _is_overdue(self) -> bool:

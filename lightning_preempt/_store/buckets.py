@@ -1,10 +1,12 @@
 """The backend for Azure Blob, GCS and S3."""
 
+import hashlib
 import io
 import threading
 import time
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import AsyncIterator, Callable, Mapping, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from typing import Any
 
 from fsspec.asyn import AsyncFileSystem, sync
@@ -13,6 +15,7 @@ from lightning_preempt._store.backends import PAGE_ENTRIES, Backend, Bytes, Page
 
 _VERSION_FIELDS = {"azure": "etag", "gcs": "generation", "s3": "ETag"}
 _PENDING_COPY_SECONDS = 5
+_SLICE_BYTES = 1 << 20
 _SHARD_BYTES = (1 << 20, 64 << 20)  # Less is not worth streaming, and the clients cut more into parts.
 
 
@@ -51,6 +54,12 @@ class _Chunks(io.RawIOBase):
         return filled
 
 
+async def _slices(chunks: Sequence[Bytes]) -> AsyncIterator[memoryview]:
+    for chunk in chunks:
+        for start in range(0, len(chunk), _SLICE_BYTES):
+            yield memoryview(chunk)[start : start + _SLICE_BYTES]
+
+
 @dataclass
 class Bucket(Backend):
     """Flat names, server-side copies, and calls that a timeout cancels."""
@@ -79,10 +88,7 @@ class Bucket(Backend):
         if self._cloud == "s3":
             reply = self._call("pipe_file", path, timeout, body if is_shard else b"".join(chunks))
         elif self._cloud == "azure" and is_shard:
-            # Its client streams only a block. The blob appears, whole, with the second request.
-            blob = self._blob(path)
-            sync(self._fs.loop, blob.stage_block, "0", body, len(body), validate_content=True, timeout=timeout)
-            reply = sync(self._fs.loop, blob.commit_block_list, ["0"], timeout=timeout)
+            reply = self._put_azure_block(path, chunks, timeout)
         elif self._cloud == "azure":
             reply = self._call("pipe_file", path, timeout, b"".join(chunks), validate_content=True)
         elif len(body) <= _SHARD_BYTES[0]:
@@ -140,6 +146,16 @@ class Bucket(Backend):
         original = self._call("info", source, timeout)
         copy = self._call("info", path, timeout)
         return self._version(copy) if self._version(original) == version and int(copy["size"]) == size else None
+
+    def _put_azure_block(self, path: str, chunks: Sequence[Bytes], timeout: float) -> Any:
+        """Its client streams only a block. The blob appears, whole, with the second request."""
+        md5 = hashlib.md5(usedforsecurity=False)  # The client would hold the GIL for this, 4 KiB at a time.
+        for chunk in chunks:
+            md5.update(chunk)
+        blob = self._blob(path)
+        stage = partial(blob.stage_block, transactional_content_md5=md5.digest())
+        sync(self._fs.loop, stage, "0", _slices(chunks), sum(map(len, chunks)), timeout=timeout)
+        return sync(self._fs.loop, blob.commit_block_list, ["0"], timeout=timeout)
 
     def _blob(self, path: str) -> Any:
         container, name, _ = self._fs.split_path(self._fs._strip_protocol(path))

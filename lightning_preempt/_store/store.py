@@ -25,7 +25,7 @@ from lightning_preempt._store.urls import CLOUDS, scheme_of
 
 T = TypeVar("T")
 
-# With shards of 16 to 32 MiB and at most one copy of each, this bounds the memory in flight.
+# With shards of up to 32 MiB and at most one copy of each, this bounds the memory in flight.
 PARALLEL_REQUESTS = 16
 _SLOWEST_BYTES_PER_SECOND = 200_000
 _CONNECT_SECONDS = 20

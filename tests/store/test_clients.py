@@ -55,6 +55,19 @@ def test_azure_folders_of_a_hierarchical_namespace_go_with_their_checkpoints(ope
     assert [exists(folder) for folder in folders] == [False, True, True]
 
 
+def test_azure_refuses_a_shard_that_is_corrupted_on_its_way(open_place, monkeypatch):
+    async def flipped(chunks):
+        yield b"b" + bytes(chunks[0])[1:]
+
+    store, shard = Store.open(*open_place("azure")), b"a" * (2 << 20)
+    store.put("whole", shard[:5], memoryview(shard)[5:])
+    assert store.get("whole") == shard
+    monkeypatch.setattr("lightning_preempt._store.buckets._slices", flipped)
+    with pytest.raises(StoreError):
+        store.with_short_timeouts().put("flipped", shard)
+    assert store.list().keys() == {"whole"}
+
+
 def test_gcs_folder_is_deleted_through_the_folders_api():
     requests = []
 
