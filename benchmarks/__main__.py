@@ -38,6 +38,7 @@ BENCHMARKS = {
     "idle-step": saves.idle_step,
     "resume-of-ranks": fits.resume_of_ranks,
     "overlap": way_back.overlap,
+    "compile-cache": way_back.compile_cache,
     "whole-job": partial(preemption.whole_job, preemption.SMALL),
     "whole-job-large": partial(preemption.whole_job, preemption.LARGE),
     "step": partial(fits.step_overhead, ranks=1, pause=0),

@@ -9,6 +9,7 @@ from lightning.pytorch.callbacks import LambdaCallback, ModelCheckpoint
 from benchmarks.fits import Stack, fit
 from benchmarks.tools import bucket, in_own_process
 from lightning_preempt import PreemptCheckpoint
+from tests.support.compiling import launch_on_empty_machine
 
 ROUNDS = 3
 
@@ -44,6 +45,16 @@ def until_first_step(url, set_up_seconds, steps=1, *, keeps_models=False):
             fit(SlowToSetUp(set_up_seconds), *callbacks, max_steps=100, enable_checkpointing=keeps_models)
         except Stop:
             return starts[0] - began
+
+
+def compile_cache():
+    """From the script's start, once torch is imported, to the end of its first step."""
+    with tempfile.TemporaryDirectory() as store:
+        launch_on_empty_machine(store, 2)
+        return {
+            "with the cache s": launch_on_empty_machine(store, 2)[0]["seconds"],
+            "without s": launch_on_empty_machine(store, 2, cache="other")[0]["seconds"],
+        }
 
 
 def overlap():

@@ -14,11 +14,20 @@ import transformers
 from lightning_preempt import PreemptCheckpoint
 
 
+def drop_frozen(module, state_dict, prefix, metadata):
+    """The script loads the base by itself, so checkpoints need only the adapter."""
+    for name, parameter in module.named_parameters(remove_duplicate=False):
+        if not parameter.requires_grad:
+            state_dict.pop(prefix + name, None)
+
+
 class FineTune(L.LightningModule):
     def __init__(self, base: str) -> None:
         super().__init__()
         model = transformers.AutoModelForCausalLM.from_pretrained(base).train()
         self.model = peft.get_peft_model(model, peft.LoraConfig(task_type="CAUSAL_LM", r=8, lora_dropout=0.05))
+        self.register_state_dict_post_hook(drop_frozen)
+        self.strict_loading = False
 
     def training_step(self, batch):
         return self.model(**batch).loss
