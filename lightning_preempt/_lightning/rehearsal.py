@@ -34,7 +34,7 @@ def attend(trainer: Trainer, settings: Settings, plan: Plan, fit: FitLoop | None
         )
 
     recorder = FitRecorder(trainer, strategy, settings.exclude_state, Patches())
-    witness = Witness(plan, settings, fit.session if fit else None, strategy, recorder, standing, trainer.global_rank)
+    witness = Witness(plan, settings, fit.session if fit else None, strategy, recorder, standing)
     # First, so that it stops the script before another callback can publish a model.
     trainer.callbacks = [WitnessHooks(witness), *trainer.callbacks]
 

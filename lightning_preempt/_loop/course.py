@@ -80,9 +80,7 @@ class Course:
                 self.session = Session(settings, self.training, io, self._ranks, launcher)
             if plan:
                 self._recorders.append(self.training.new_recorder(self._patches))
-                self._witness = Witness(
-                    plan, settings, self.session, contents, self._recorders[-1], self._standing, self._ranks.rank
-                )
+                self._witness = Witness(plan, settings, self.session, contents, self._recorders[-1], self._standing)
             on_failure.pop_all()
 
     def open(self) -> None:

@@ -57,7 +57,6 @@ class Witness:
         model: Model,
         recorder: StepRecorder,
         standing: Callable[[], Standing],
-        rank: int,
     ) -> None:
         self._plan = plan
         self._session = session
@@ -74,7 +73,7 @@ class Witness:
         log.addHandler(self._warnings)
         if session:
             Patches().wrap(session.supervisor, "stop", self._hold_at_exit)
-        elif rank == 0 and urls.scheme_of(plan.store):
+        elif standing().rank == 0 and urls.scheme_of(plan.store):
             _try_store(settings, plan)
 
     def start_epoch(self) -> None:

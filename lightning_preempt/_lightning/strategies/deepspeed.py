@@ -122,6 +122,8 @@ class DeepSpeedAdapter(FlatAdapter):
     def is_accumulating(self) -> bool:
         """The engine counts for itself, and carries an unfinished window over into the next epoch."""
         engine = self._engine
+        if not hasattr(engine, "micro_steps"):  # It is made after `setup`.
+            return False
         has_gradients = getattr(engine, "losses", None) is not None  # Under manual optimisation.
         return bool(has_gradients or engine.micro_steps % engine.gradient_accumulation_steps())
 
