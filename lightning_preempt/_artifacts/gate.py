@@ -4,10 +4,13 @@ import builtins
 import io
 import os
 import pkgutil
+import threading
 from collections.abc import Callable, Collection
 from functools import partial, update_wrapper
 from types import ModuleType
 from typing import Any
+
+import fsspec.asyn
 
 from lightning_preempt._patches import Patches
 from lightning_preempt._store.threads import is_background
@@ -22,8 +25,18 @@ def hold_access(entries: Collection[str], folders: Collection[str], wait: Callab
     folder_names = set(map(os.path.basename, folders))
     process = os.getpid()
 
+    def can_wait() -> bool:
+        """The files come through our own threads, and through fsspec's."""
+        is_needed = is_background() or threading.current_thread().name == "fsspecIO"
+        return bool(names) and os.getpid() == process and not is_needed
+
+    def before_request(sync: Callable[..., object], loop: object, request: object, *args: Any, **kwargs: Any) -> object:
+        if getattr(request, "__name__", None) in ("_put", "_put_file") and can_wait():
+            wait()
+        return sync(loop, request, *args, **kwargs)
+
     def before(folder_names: Collection[str], path: object) -> None:
-        if names and isinstance(path, str | bytes | os.PathLike) and os.getpid() == process and not is_background():
+        if isinstance(path, str | bytes | os.PathLike) and can_wait():
             text = os.fsdecode(path)
             parts = os.path.normpath(os.getcwd() if folder_names and text == os.curdir else text).split(os.sep)
             if parts[-1] in folder_names or not names.isdisjoint(parts):
@@ -35,6 +48,7 @@ def hold_access(entries: Collection[str], folders: Collection[str], wait: Callab
         patches.set(module, name, _Gated(module, name, partial(before, ())))
     for name in ("listdir", "scandir"):
         patches.set(os, name, _Gated(os, name, partial(before, folder_names)))
+    patches.wrap(fsspec.asyn, "sync", before_request)
     return patches
 
 

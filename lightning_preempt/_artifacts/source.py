@@ -2,6 +2,7 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
+from pathlib import Path
 
 from lightning_preempt._artifacts.arrival import Arrival
 from lightning_preempt._io.keys import StateTree
@@ -30,16 +31,14 @@ class ArtifactSource:
         self.expected: set[str] = set()  # The paths that arrive late.
         self.arrival: Arrival | None = None  # Of those, until `settle`.
 
-    @property
-    def is_arriving(self) -> bool:
-        return self.arrival is not None and not self.arrival.is_complete
-
     def is_expected(self, path: str) -> bool:
         """A file or a folder."""
-        return bool(path) and any(each == path or each.startswith(path + os.sep) for each in self.expected)
+        return bool(path) and any(Path(each).is_relative_to(os.path.abspath(path)) for each in self.expected)
 
     def expected_entries(self) -> set[str]:
-        """The names, just below the folder, of the files and folders that arrive late."""
+        """The names, just below the folder, of the files and folders that are still on their way."""
+        if self.arrival and self.arrival.is_complete:
+            return set()
         return {os.path.relpath(path, self.folder).split(os.sep)[0] for path in self.expected}
 
     def settle(self) -> None:
@@ -55,7 +54,7 @@ class ArtifactSource:
         """Called on every rank, with files that were expected and have turned out to be damaged."""
 
     def files(self) -> Iterable[str]:
-        """Absolute paths."""
+        """Absolute paths, without those that are on their way."""
         raise NotImplementedError
 
     def owns(self, path: str) -> bool:

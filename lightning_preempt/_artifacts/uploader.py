@@ -32,7 +32,7 @@ class ArtifactUploader:
 
     def __init__(self, chunks: ChunkStore, sources: Mapping[str, ArtifactSource]) -> None:
         self.sources = sources
-        # The last whole set of files. Those of no source, or of one that is arriving, go on into every manifest.
+        # The last whole set of files. Those of no source go on into every manifest, so that they are never deleted.
         self.committed: SyncedFolders = {}
         self.advance: Callable[[int], None] = lambda size: None  # Gets the bytes that have been dealt with.
         self._chunks = chunks
@@ -135,12 +135,15 @@ class FilesAtBoundary:
 
     def __init__(self, uploader: ArtifactUploader) -> None:
         self._uploader = uploader
-        self._sources = {key: source for key, source in uploader.sources.items() if not source.is_arriving}
+        self._arriving: SyncedFolders = {}  # They stay as they are stored.
         self._paths: dict[str, list[str]] = {}  # By source.
         self._opened: dict[str, OpenFile | None] = {}
         self._scores: dict[str, str] = {}
         self._done: set[str] = set()
-        for key, source in self._sources.items():
+        for key, source in uploader.sources.items():
+            entries = source.expected_entries()
+            held = uploader.committed.get(key, {}) if entries else {}
+            self._arriving[key] = {name: file for name, file in held.items() if name.split(os.sep)[0] in entries}
             if not source.is_listed_in_background:
                 self._paths[key] = list(source.files())
                 self._scores.update(source.scores())
@@ -153,19 +156,19 @@ class FilesAtBoundary:
         uploader = self._uploader
         uploader.begin_round(attempt, pause)
         deadline = time.monotonic() + SETTLING_SECONDS
-        for key, source in self._sources.items():
+        for key, source in uploader.sources.items():
             if source.is_listed_in_background:
                 self._paths[key] = list(source.files())
             sizes = [_size(path) for path in self._paths[key] if not uploader.is_stored(path)]
             progress = Wait(f"Syncing {source.folder}", int(sum(filter(math.isfinite, sizes))), is_awaited=is_awaited)
             with progress.shown(bool(sizes)) as uploader.advance:
                 self._upload_source(source, self._paths[key], deadline)
-        return {**uploader.committed, **{key: self._table(key) for key in self._sources}}
+        return {**uploader.committed, **{key: self._table(key) for key in uploader.sources}}
 
     def stored_so_far(self) -> SyncedFolders:
         """What is not of this boundary gives way to a local file, where the disk has survived."""
         synced = dict(self._uploader.committed)
-        for key in self._sources:
+        for key in self._uploader.sources:
             older = {name: file._replace(is_given=True) for name, file in synced.get(key, {}).items()}
             paths = self._paths.get(key)
             is_whole = paths is not None and all(map(self._is_current, paths))
@@ -188,9 +191,9 @@ class FilesAtBoundary:
         return path in self._done or self._uploader.is_stored(path)
 
     def _table(self, key: str, only: Callable[[str], bool] = lambda path: True) -> dict[str, SyncedFile]:
-        source = self._sources[key]
+        source = self._uploader.sources[key]
         versions = {path: self._uploader.version(path) for path in self._paths.get(key, ()) if only(path)}
-        return {
+        return self._arriving[key] | {
             os.path.relpath(path, source.folder): file._replace(is_given=source.is_given(path))
             for path, file in versions.items()
             if file

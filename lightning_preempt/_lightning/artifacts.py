@@ -44,8 +44,12 @@ class ModelCheckpointFiles(ArtifactSource):
         getattr(self._trainer.strategy.checkpoint_io, "wait", lambda: None)()
         callback = self._callback
         known = {*self._written, *callback.best_k_models, callback.best_model_path, callback.last_model_path}
-        self._written = {os.path.abspath(path) for path in known if path and os.path.exists(path)}
-        for path in map(Path, self._written):
+        paths = set(map(os.path.abspath, filter(None, known)))
+        entries = [os.path.join(self.folder, name) for name in self.expected_entries()]
+        arriving = {path for path in paths if any(map(Path(path).is_relative_to, entries))}
+        present = set(filter(os.path.exists, paths - arriving))
+        self._written = present | arriving
+        for path in map(Path, present):
             if path.is_relative_to(self.folder):
                 yield from (str(file) for file in (path, *path.rglob("*")) if file.is_file())
 
@@ -74,14 +78,16 @@ class ModelCheckpointFiles(ArtifactSource):
         if not state:
             return None
         now, spare = top_k.reconciled(state, self._callback, restored, self._exists)
-        self.expected -= spare
+        self.expected -= set(map(os.path.abspath, spare))
         for path in spare:
             with suppress(OSError):  # ModelCheckpoint had deleted it, and would never do so again.
                 os.remove(path)
         return now
 
     def forget(self, lost: Collection[str]) -> None:
-        top_k.forget(self._callback, {str(each) for path in map(Path, lost) for each in (path, *path.parents)})
+        top_k.forget(
+            self._callback, lambda path: any(Path(each).is_relative_to(os.path.abspath(path)) for each in lost)
+        )
 
     def adapt(self, checkpoint: StateTree, reconciled: object) -> None:
         if reconciled:

@@ -3,7 +3,7 @@
 import math
 import os
 import shutil
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -44,14 +44,19 @@ def reconciled(
         if os.path.isfile(old) and not (exists(new) or os.path.lexists(new)):  # The disk has survived.
             os.makedirs(os.path.dirname(new), exist_ok=True)
             shutil.copy2(old, new)
-    older = {path: float(file.score) for path, file in restored.items() if file.is_given and file.score is not None}
+    folder = now["dirpath"]  # It may be relative, and then all paths of the state are.
+    older = {
+        os.path.join(folder, os.path.relpath(path, folder)): float(file.score)
+        for path, file in restored.items()
+        if file.is_given and file.score is not None
+    }
     spare = _keep_existing(now, callback, older, exists)
     return now, spare if callback.save_top_k > 0 else set()
 
 
-def forget(callback: "ModelCheckpoint", lost: Collection[str]) -> None:
-    _keep_existing(vars(callback), callback, {}, lambda path: path not in lost)
-    if callback._last_checkpoint_saved in lost:
+def forget(callback: "ModelCheckpoint", is_lost: Callable[[str], bool]) -> None:
+    _keep_existing(vars(callback), callback, {}, lambda path: not is_lost(path))
+    if is_lost(callback._last_checkpoint_saved):
         callback._last_checkpoint_saved = ""
 
 

@@ -238,8 +238,7 @@ class Session:
         has_crashed = isinstance(error, Exception) and not (is_preempted or isinstance(error, PreemptError))
         with self._cleanup:
             if self._artifacts:  # A script of one process may catch the error, and go on to its best model.
-                can_go_on = self._ranks.size == 1 and (has_crashed or isinstance(error, KeyboardInterrupt))
-                self._artifacts.close(waits=can_go_on)
+                self._artifacts.close(waits=has_crashed and self._ranks.size == 1)
         if self._manager and isinstance(error, PreemptError | KeyboardInterrupt | None):
             self._manager.withdraw()
         if self._safety_net and error:

@@ -7,8 +7,10 @@ import pickle
 import shutil
 import signal
 import threading
+from functools import partial
 from pathlib import Path
 
+import fsspec
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
@@ -120,6 +122,35 @@ def test_script_that_catches_an_error_finds_its_best_model(resume, stored, tmp_p
 
     Launch(main).ok()
     assert files(tmp_path / "disk") == files(stored / "lost")
+
+
+def test_folder_that_is_relative(tmp_path, monkeypatch):
+    def launch(*callbacks):
+        def best():
+            return [ModelCheckpoint(monitor="score", mode="max", save_last=True, every_n_train_steps=4)]
+
+        settings = {"enable_checkpointing": True, "default_root_dir": "disk"}
+        return Script(Scored, val=None, callbacks=best, trainer=settings).launch("store", *callbacks)
+
+    monkeypatch.chdir(tmp_path)
+    launch(kill_at(7)).killed()
+    shutil.rmtree("disk")
+    assert launch().ok()["start"] == 6
+    assert sorted(os.listdir("disk/checkpoints")) == ["epoch=0-step=4.ckpt", "last.ckpt"]
+
+
+@pytest.mark.server
+def test_script_that_uploads_one_through_fsspec_waits(start_server, tmp_path):
+    def publish(trainer):
+        bucket = fsspec.filesystem("s3", **place.options)
+        bucket.put(str(tmp_path / "disk"), f"{place.url}/published", recursive=True)
+        note("published", len(bucket.find(f"{place.url}/published")))
+
+    place = start_server("s3").place(tmp_path.name)
+    launch = partial(script(tmp_path / "disk").launch, place.url, storage_options=place.options, every_n_train_steps=4)
+    launch(kill_at(9)).killed()
+    shutil.rmtree(tmp_path / "disk")
+    assert launch(At(0, publish, "on_train_start")).ok()["published"] == 2
 
 
 def test_gate_changes_nothing_else(tmp_path):

@@ -76,6 +76,19 @@ def test_files_that_the_disk_has_kept_are_not_forgotten(tmp_path):
     assert resumed["on disk"] == ["step=6.ckpt", "step=8.ckpt"]
 
 
+def test_file_that_only_the_disk_has_is_stored_while_others_are_arriving(tmp_path):
+    def run(*callbacks, **options):
+        best = ModelCheckpoint(tmp_path / "disk", "{step}", "score", mode="max", save_top_k=2, every_n_train_steps=4)
+        script = Script(Scored, val=None, trainer={"enable_checkpointing": True, "max_steps": 9})
+        return script.launch(tmp_path / "store", best, *callbacks, every_n_train_steps=5, **options)
+
+    run(stop_with_files_held(threading.Event().wait), grace_period="2s").ends_with(143)
+    assert run().ok()["start"] == 8
+    shutil.rmtree(tmp_path / "disk")
+    run().ok()
+    assert sorted(os.listdir(tmp_path / "disk")) == ["step=4.ckpt", "step=8.ckpt"]
+
+
 def test_files_follow_the_commit_if_time_is_left(tmp_path):
     stop = stop_with_files_held(lambda: wait_until(lambda: steps(tmp_path / "store")[0] == 8))
     launch(tmp_path, "first", stop).ends_with(143)
