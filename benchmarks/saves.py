@@ -184,8 +184,8 @@ def run(name, root, model, saves, ranks=1):
 
 def compare(store, model, saves, names=ARMS):
     results = {}
-    for name in names:
-        with tempfile.TemporaryDirectory() if store == "disk" else contextlib.nullcontext(store) as root:
+    for number, name in enumerate(names):
+        with tempfile.TemporaryDirectory() if store == "disk" else contextlib.nullcontext(f"{store}/{number}") as root:
             results[name] = in_own_process(
                 run, name, root, model, saves if name.startswith(OURS) else max(2, saves // 3)
             )
