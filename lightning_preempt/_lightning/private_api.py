@@ -1,4 +1,27 @@
-"""Every private name of Lightning that we use, checked before training, and the two package names that it goes by."""
+"""Every private name of Lightning that we use, checked before training, and the two package names that it goes by.
+
+Why no public hook serves in place of each patch:
+
+- `prepare_data`, on its connector's class: Lightning prepares the data and starts the loggers before any hook.
+- `resume_start`: setting `ckpt_path` in `setup` has no effect.
+- `restore_callbacks`: only its end shows what all the load hooks have set.
+- `restore_training_state`: the optimizers need their saved groups after `on_fit_start`, and before they are loaded.
+- The fit loop's `run`: `on_train_end` comes before the module's own, and not at all if nothing is left to train.
+- Its `on_run_start`, `on_advance_start` and `on_run_end`: we must come before any other callback's hook.
+- The epoch loop's `advance` and `on_advance_end`: the boundaries.
+- `_is_max_limit_reached`: a resume before the last validation would skip it.
+- `setup_data`, `_load_combined_loader_states`, `_get_iterator`: Lightning makes and starts the loaders in one call.
+- `Strategy.setup_optimizers`: no hook says that training has set up its optimizers again.
+- `Strategy.load_model_state_dict`: layers that training has added do not exist yet when Lightning loads.
+- `register_signal_handlers`, `_broadcast_sigterm_tensor`: Lightning's handler for SIGTERM can hang the ranks, exits
+  with 0, and comes only after the restore.
+- `convert_input`, `Strategy.backward`, both optimisation loops' `run`: no hook sees a batch before the script's
+  transforms, or a step before other callbacks.
+- ModelCheckpoint's `_save_checkpoint` and `_monitor_candidates`: no hook tells what it writes, or when it ranks.
+- A strategy's methods that save and load state: Lightning would gather a sharded state, and bypass the `CheckpointIO`.
+
+A loader's iterator that was made during a fit keeps our wrappers, since its workers may outlive the fit.
+"""
 
 import importlib
 from collections.abc import Callable
