@@ -27,8 +27,8 @@ def hold_access(entries: Collection[str], folders: Collection[str], wait: Callab
 
     def can_wait() -> bool:
         """The files come through our own threads, and through fsspec's."""
-        is_needed = is_background() or threading.current_thread().name == "fsspecIO"
-        return bool(names) and os.getpid() == process and not is_needed
+        carries_files = is_background() or threading.current_thread().name == "fsspecIO"
+        return bool(names) and os.getpid() == process and not carries_files
 
     def before_request(sync: Callable[..., object], loop: object, request: object, *args: Any, **kwargs: Any) -> object:
         if getattr(request, "__name__", None) in ("_put", "_put_file") and can_wait():

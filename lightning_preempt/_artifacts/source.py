@@ -2,7 +2,6 @@
 
 import os
 from collections.abc import Callable, Collection, Iterable, Mapping
-from pathlib import Path
 
 from lightning_preempt._artifacts.arrival import Arrival
 from lightning_preempt._io.keys import StateTree
@@ -33,13 +32,17 @@ class ArtifactSource:
 
     def is_expected(self, path: str) -> bool:
         """A file or a folder."""
-        return bool(path) and any(Path(each).is_relative_to(os.path.abspath(path)) for each in self.expected)
+        return holds_any(path, self.expected)
+
+    def entry_of(self, path: str) -> str:
+        """The name of the file or folder, just below this source's, that holds it."""
+        return os.path.relpath(path, self.folder).split(os.sep)[0]
 
     def expected_entries(self) -> set[str]:
-        """The names, just below the folder, of the files and folders that are still on their way."""
+        """Those that are still on their way."""
         if self.arrival and self.arrival.is_complete:
             return set()
-        return {os.path.relpath(path, self.folder).split(os.sep)[0] for path in self.expected}
+        return set(map(self.entry_of, self.expected))
 
     def settle(self) -> None:
         """Waits for the files that are arriving. Every rank must call this at the same point."""
@@ -102,6 +105,12 @@ class ArtifactSource:
 
     def adapt(self, checkpoint: StateTree, reconciled: object) -> None:
         """Called on every rank, before Lightning loads the checkpoint."""
+
+
+def holds_any(path: str, files: Collection[str]) -> bool:
+    """Whether `path`, which may be relative or empty, is one of these absolute ones, or a folder above one."""
+    path = path and os.path.abspath(path)
+    return bool(path) and (path in files or any(file.startswith(path + os.sep) for file in files))
 
 
 def for_each_file(function: Callable[[str], None], sizes: Mapping[str, float]) -> None:

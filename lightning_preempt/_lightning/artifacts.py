@@ -8,7 +8,7 @@ from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import TYPE_CHECKING
 
-from lightning_preempt._artifacts.source import ArtifactSource, aside_name, set_aside
+from lightning_preempt._artifacts.source import ArtifactSource, aside_name, holds_any, set_aside
 from lightning_preempt._bases import Trainer
 from lightning_preempt._errors import UnsupportedError
 from lightning_preempt._io.keys import StateTree
@@ -45,8 +45,8 @@ class ModelCheckpointFiles(ArtifactSource):
         callback = self._callback
         known = {*self._written, *callback.best_k_models, callback.best_model_path, callback.last_model_path}
         paths = set(map(os.path.abspath, filter(None, known)))
-        entries = [os.path.join(self.folder, name) for name in self.expected_entries()]
-        arriving = {path for path in paths if any(map(Path(path).is_relative_to, entries))}
+        entries = self.expected_entries()
+        arriving = {path for path in paths if self.entry_of(path) in entries}
         present = set(filter(os.path.exists, paths - arriving))
         self._written = present | arriving
         for path in map(Path, present):
@@ -85,9 +85,7 @@ class ModelCheckpointFiles(ArtifactSource):
         return now
 
     def forget(self, lost: Collection[str]) -> None:
-        top_k.forget(
-            self._callback, lambda path: any(Path(each).is_relative_to(os.path.abspath(path)) for each in lost)
-        )
+        top_k.forget(self._callback, lambda path: holds_any(path, lost))
 
     def adapt(self, checkpoint: StateTree, reconciled: object) -> None:
         if reconciled:
