@@ -40,6 +40,7 @@ class Pruner:
         self._settled: list[CheckpointName] = []  # Milestones, and those of other trainings.
         self._settled_chunks: set[str] = set()  # Of those that have left that list.
         self._failed: list[CheckpointName] = []
+        self._unfinished: set[CheckpointName] = set()  # The previous attempt's, when they were last seen.
         self._spare_chunks: set[str] = set()  # They go unless a checkpoint names them.
         self._noted_uploads = 0
         self._fingerprints = FingerprintStore(self._job.store)
@@ -150,9 +151,15 @@ class Pruner:
 
     def _prune(self, newest: CheckpointName) -> None:
         job = self._job
-        # The answer to a commit may have been lost, and the previous attempt may have committed since the listing.
-        for name in {*self._failed, *(name for name, files in self._own.items() if names.MARKER not in files)}:
-            self._own[name] = job.folder(name).list()
+        # The answer to a commit may have been lost, and the previous attempt may yet commit, even what we have pruned.
+        unmarked = {name for name, files in self._own.items() if names.MARKER not in files}
+        self._unfinished |= {name for name in unmarked if name.attempt < self._attempt}
+        for name in {*self._failed, *unmarked, *self._unfinished}:
+            files = job.folder(name).list()
+            if files or name in self._own or name in self._failed:
+                self._own[name] = files
+            if names.MARKER in files:
+                self._unfinished.discard(name)
         self._failed = []
         history = self._own_history()
         doomed, milestones = retention.replaced(job, history, newest, self._keep_last, self._passed_over)

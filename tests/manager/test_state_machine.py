@@ -161,6 +161,16 @@ class Attempts(RuleBasedStateMachine):
         assert ([loaded.state["value"].tolist()] if loaded else []) == expected[:1]
 
 
+def test_commit_of_a_replaced_attempt_is_pruned_however_late_it_comes():
+    state = Attempts()
+    state.launch()
+    state.be_replaced_while_saving(saves=1, target_operation=3)
+    assert [commit.damaged for commit in state.stored()] == [False, True]
+    state.save(2)
+    assert [commit.launch for commit in state.stored()] == [2, 2]
+    state.teardown()
+
+
 TestAttempts = pytest.mark.timeout(3000)(Attempts.TestCase)
 TestAttempts.settings = settings(
     max_examples=600 if marks.IS_SOAK else 30, stateful_step_count=20, derandomize=not marks.IS_SOAK, deadline=None
