@@ -103,7 +103,6 @@ class PreemptCheckpoint(WithSettings, Callback):
         """Opens the job, and checks that its store works. From here on, `FitLoop` drives the resume and the saves."""
         trainer = cast(Trainer, trainer)
         io = for_callback(weights_only=self._settings.weights_only)
-        io.ahead = self._ahead or io.ahead
         if stage != "fit":
             self._evaluation = Evaluation(trainer, getattr(stage, "value", stage), self._settings_for(trainer), io)
             return
@@ -113,7 +112,7 @@ class PreemptCheckpoint(WithSettings, Callback):
             raise ConfigurationError("The Trainer has two PreemptCheckpoint callbacks. Remove one.")
         plan = current_plan()
         if not plan or plan.is_protected:
-            self._fit = FitLoop(trainer, self, self._settings_for(trainer), io, self._give_up)
+            self._fit = FitLoop(trainer, self, self._settings_for(trainer), io, self._ahead, self._give_up)
             self._fit.open()
         if plan:
             rehearsal.attend(trainer, self._fit.session.settings if self._fit else self._settings, plan, self._fit)

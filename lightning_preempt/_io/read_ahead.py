@@ -28,9 +28,6 @@ class ReadAhead:
         self._is_over = False
         self._lock = threading.Lock()
 
-    def __reduce__(self) -> tuple[object, ...]:
-        return type(self), ()  # A plugin holds one, and `ddp_spawn` pickles that.
-
     def start(self, job_url: str, storage_options: Mapping[str, object], rank: int, ranks: int) -> None:
         """The client is imported before this returns, since a fork in the middle of an import can hang the child."""
         with suppress(PreemptError):  # The load will say what is wrong.

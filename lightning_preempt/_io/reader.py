@@ -38,6 +38,7 @@ class LoadTarget(NamedTuple):
     templates: Templates | None = None
     classes: ScriptClasses | None = None
     held: Mapping[str, torch.Tensor] | None = None  # By their stored names: tensors that may be just what is stored.
+    ahead: ReadAhead | None = None  # Shards that were read while the script was setting up.
 
 
 @dataclass(frozen=True)
@@ -48,7 +49,6 @@ class LoadOptions:
     ranks: Ranks = field(default_factory=Ranks)
     target: LoadTarget = field(default_factory=LoadTarget)
     select: Callable[[Json], Json] | None = None  # Cuts the stored tree down. Only what is left of it is fetched.
-    ahead: ReadAhead = field(default_factory=ReadAhead)
 
 
 @dataclass
@@ -130,9 +130,10 @@ class _RankLoad:
 
     def fetch(self, file: str, to_pass_on: Future[None] | None) -> None:
         content = self._files[file]
+        ahead = self._options.target.ahead
         with _failure_is_no_damage(self._folder), self.assembly.receiving(file, content.size) as buffers:
             is_held = self.assembly.is_read_in_place(file) and self._held.fill(file, content, buffers)
-            if not (is_held or self._options.ahead.fill(content, buffers)):
+            if not (is_held or (ahead and ahead.fill(content, buffers))):
                 checkpoint.read_file_into(self._folder, file, content, buffers)
         if to_pass_on:
             self._kept[file] = buffers
@@ -155,7 +156,7 @@ class _RankLoad:
             raise StoreError(
                 f"A shard of {self._folder} was corrupted between two ranks. Check their network and memory."
             )
-        templates, classes, _ = self._options.target
+        templates = self._options.target.templates
         tensors = self.assembly.tensors
         tensors.update({name: dtensors.like(template, tensors[name]) for name, template in self._templates.items()})
         with _failure_is_no_damage(self._folder):
@@ -163,7 +164,7 @@ class _RankLoad:
                 self._tree,
                 tensors,
                 weights_only=self._options.weights_only,
-                classes=classes,
+                classes=self._options.target.classes,
                 template_for=lambda name, shape: templates and templates(name, shape, True),
             )
 

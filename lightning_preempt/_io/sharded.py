@@ -1,7 +1,7 @@
 """The one way from a state tree to a committed folder and back."""
 
 from collections.abc import Iterable
-from contextlib import AbstractContextManager, closing
+from contextlib import AbstractContextManager
 
 import torch
 
@@ -9,7 +9,6 @@ from lightning_preempt._io import fallback
 from lightning_preempt._io.flatten import flatten
 from lightning_preempt._io.keys import OPTIONAL_KEYS
 from lightning_preempt._io.pending import PendingSave
-from lightning_preempt._io.read_ahead import ReadAhead
 from lightning_preempt._io.reader import Checkpoint, LoadOptions, LoadTarget
 from lightning_preempt._io.shards import RankShards, ShardCopier
 from lightning_preempt._io.writer import Writer
@@ -25,7 +24,6 @@ class ShardedIO:
 
     def __init__(self, *, weights_only: bool = True) -> None:
         self._weights_only = weights_only
-        self.ahead = ReadAhead()
         self.connect(Ranks())
 
     def connect(self, ranks: Ranks) -> None:
@@ -49,9 +47,8 @@ class ShardedIO:
     def load_newest(
         self, job: Job, history: History, target: LoadTarget, fit: int, max_rollback_steps: int | None
     ) -> fallback.SearchResult:
-        options = LoadOptions(self._weights_only, self._ranks, target, ahead=self.ahead)
-        with closing(self.ahead):
-            found = fallback.load_newest_valid(job, options, fit, max_rollback_steps, history)
+        options = LoadOptions(self._weights_only, self._ranks, target)
+        found = fallback.load_newest_valid(job, options, fit, max_rollback_steps, history)
         if found.checkpoint and found.name:
             before = next(map(job.folder, filter(found.name.replaces, found.history.committed)), None)
             self._writer.continue_from(

@@ -9,6 +9,7 @@ from lightning_preempt import _activity
 from lightning_preempt._bases import Callback, Trainer
 from lightning_preempt._errors import UnsupportedError
 from lightning_preempt._io.keys import StateTree, without_our_keys
+from lightning_preempt._io.read_ahead import ReadAhead
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._lightning import launchers
 from lightning_preempt._lightning.private_api import check_lightning
@@ -32,6 +33,7 @@ class FitLoop:
         callback: Callback,
         settings: Settings,
         io: ShardedIO,
+        ahead: ReadAhead | None,
         give_up: Callable[[UnsupportedError], None],
     ) -> None:
         """`give_up` raises that error, or closes this and lets the fit go on."""
@@ -40,6 +42,7 @@ class FitLoop:
         strategy.check_settings()
         self._trainer = trainer
         self._callback = callback
+        self._ahead = ahead
         self._give_up = give_up
         self._loaded: StateTree | None = None  # What Lightning was handed, until it has restored that.
         self._has_asked = False  # For a checkpoint.
@@ -77,7 +80,7 @@ class FitLoop:
                 self._fit.model.check_model()
                 if self._trainer.strategy.restore_checkpoint_after_setup:  # Otherwise they are an earlier fit's.
                     self._fit.optimizers.note_setup()
-                checkpoint = self.session.auto_resume(checkpoint_path)
+                checkpoint = self.session.auto_resume(checkpoint_path, self._ahead)
             except UnsupportedError as error:
                 self._give_up(error)
         if checkpoint is None:
@@ -153,7 +156,7 @@ class FitLoop:
         if epoch_loop._should_check_val_fx(fetcher):
             self._boundary(BoundaryKind.VALIDATION)
         end_batch(fetcher)
-        is_stopping = trainer.should_stop or trainer.global_step >= trainer.max_steps >= 0
+        is_stopping = trainer.should_stop or self._is_at_max_steps()
         if is_stopping and not epoch_loop._num_ready_batches_reached() and epoch_loop.done:
             self._fit.progress.boundary = BoundaryKind.BATCH
             self.session.note_cut_short()
@@ -187,7 +190,10 @@ class FitLoop:
         trainer = self._trainer
         is_last_epoch = trainer.current_epoch + 1 == trainer.max_epochs
         is_epoch_over = trainer.fit_loop.epoch_loop._num_ready_batches_reached()
-        return trainer.global_step >= trainer.max_steps >= 0 or (is_last_epoch and is_epoch_over)
+        return self._is_at_max_steps() or (is_last_epoch and is_epoch_over)
+
+    def _is_at_max_steps(self) -> bool:
+        return 0 <= self._trainer.max_steps <= self._trainer.global_step  # It is -1 where there is no limit.
 
     def _step_in(self) -> None:
         connector = self._trainer._checkpoint_connector

@@ -23,7 +23,7 @@ def moved(state: Mapping[str, Any], callback: "ModelCheckpoint") -> dict[str, An
     now = str(callback.dirpath)
 
     def move(path: str) -> str:
-        return os.path.join(now, os.path.relpath(path, before)) if path and Path(path).is_relative_to(before) else path
+        return _rebased(path, before, now) if path and Path(path).is_relative_to(before) else path
 
     scores = {move(path): score for path, score in state["best_k_models"].items()}
     return {**state, **{key: move(state[key]) for key in _PATHS}, "dirpath": now, "best_k_models": scores}
@@ -46,7 +46,7 @@ def reconciled(
             shutil.copy2(old, new)
     folder = now["dirpath"]  # It may be relative, and then all paths of the state are.
     older = {
-        os.path.join(folder, os.path.relpath(path, folder)): float(file.score)
+        _rebased(path, folder, folder): float(file.score)
         for path, file in restored.items()
         if file.is_given and file.score is not None
     }
@@ -90,6 +90,10 @@ def _rank(
     state["kth_best_model_path"] = best[-1] if best else ""
     state["kth_value"] = scores[best[-1]] if best else worst
     return older.keys() - best
+
+
+def _rebased(path: str, before: str, now: str) -> str:
+    return os.path.join(now, os.path.relpath(path, before))
 
 
 def _named(state: Mapping[str, Any]) -> list[str]:

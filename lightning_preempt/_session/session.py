@@ -10,6 +10,7 @@ from lightning_preempt import _activity
 from lightning_preempt._artifacts.restorer import ArtifactRestorer
 from lightning_preempt._errors import PreemptError, SupersededError
 from lightning_preempt._io.keys import KEY
+from lightning_preempt._io.read_ahead import ReadAhead
 from lightning_preempt._io.reader import Checkpoint, LoadTarget
 from lightning_preempt._io.sharded import ShardedIO
 from lightning_preempt._log import listed, log
@@ -108,7 +109,7 @@ class Session:
         stores = (Store.open(url, settings.storage_options) for url in {settings.job_url, former.job_url})
         return any(Job(store).recorded_attempts() for store in stores)
 
-    def auto_resume(self, warm_start: object = None) -> Checkpoint | None:
+    def auto_resume(self, warm_start: object = None, ahead: ReadAhead | None = None) -> Checkpoint | None:
         """Finds, verifies and returns this training's newest valid checkpoint, and brings back the run's local files.
 
         Without one, it returns `warm_start` if that is the URL of one of ours. The driver then loads the result.
@@ -123,8 +124,10 @@ class Session:
         settings = self.settings = rerun.settings
         manager = self.manager
         self._classes = training.classes()
-        target = LoadTarget(training.templates(), self._classes, training.frozen_weights())
+        target = LoadTarget(training.templates(), self._classes, training.frozen_weights(), ahead)
         checkpoint = manager.load_latest(rerun.choice.number, target, rerun.choice.goes_on_from)
+        if ahead:
+            ahead.close()
         if warm_start and ranks.on_first(lambda: rerun.prefers_handed_in(warm_start, checkpoint)) and checkpoint:
             checkpoint = None
             manager.discard_loaded()

@@ -4,6 +4,7 @@ import argparse
 import collections
 import datetime
 import json
+import pickle
 import threading
 from pathlib import Path
 
@@ -195,6 +196,17 @@ def test_what_cannot_be_saved_is_named(round_trip):
     loop.append(loop)
     with pytest.raises(ConfigurationError, match="contains itself"):
         round_trip(loop)
+
+
+@pytest.mark.parametrize("has_saved", [False, True])
+def test_plugin_works_after_being_pickled_as_ddp_spawn_does(tmp_path, has_saved):
+    io = ShardedCheckpointIO(weights_only=False)
+    if has_saved:
+        io.save_checkpoint({"value": 1}, tmp_path / "before")
+    copy = pickle.loads(pickle.dumps(io))
+    io.wait()
+    copy.save_checkpoint({"value": Custom(2)}, tmp_path / "after")
+    assert copy.load_checkpoint(tmp_path / "after")["value"].value == 2
 
 
 TENSORS = st.builds(
