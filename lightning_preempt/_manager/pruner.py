@@ -39,8 +39,7 @@ class Pruner:
         self._own: dict[CheckpointName, dict[str, int]] = {}  # The checkpoints that may yet go, with their files.
         self._settled: list[CheckpointName] = []  # Milestones, and those of other trainings.
         self._settled_chunks: set[str] = set()  # Of those that have left that list.
-        self._failed: list[CheckpointName] = []
-        self._unfinished: set[CheckpointName] = set()  # The previous attempt's, when they were last seen.
+        self._doubtful: set[CheckpointName] = set()  # Saves that had no marker when last seen, and may get one yet.
         self._spare_chunks: set[str] = set()  # They go unless a checkpoint names them.
         self._noted_uploads = 0
         self._fingerprints = FingerprintStore(self._job.store)
@@ -89,16 +88,17 @@ class Pruner:
         self._enqueue(note)
 
     def note_failure(self, name: CheckpointName) -> None:
-        self._enqueue(lambda: self._failed.append(name))
+        self._enqueue(lambda: self._doubtful.add(name))
 
     def make_room(self) -> None:
         """On a full disk, the saves that have failed would keep every later one from succeeding."""
 
         def delete_torn() -> None:
             hasty = Job(self._job.store.with_short_timeouts())
-            history = History({name: hasty.folder(name).list() for name in self._failed}, [], [], [])
+            failed = sorted(name for name in self._doubtful if name.attempt == self._attempt)
+            history = History({name: hasty.folder(name).list() for name in failed}, [], [], [])
             hasty.prune(history, sorted(history.torn()))
-            self._failed[:] = [name for name in self._failed[:-1] if name not in history.torn()] + self._failed[-1:]
+            self._doubtful -= set(failed[:-1]).intersection(history.torn())  # The latest may have requests in flight.
 
         self._enqueue(delete_torn, is_quiet=True)
 
@@ -151,16 +151,7 @@ class Pruner:
 
     def _prune(self, newest: CheckpointName) -> None:
         job = self._job
-        # The answer to a commit may have been lost, and the previous attempt may yet commit, even what we have pruned.
-        unmarked = {name for name, files in self._own.items() if names.MARKER not in files}
-        self._unfinished |= {name for name in unmarked if name.attempt < self._attempt}
-        for name in {*self._failed, *unmarked, *self._unfinished}:
-            files = job.folder(name).list()
-            if files or name in self._own or name in self._failed:
-                self._own[name] = files
-            if names.MARKER in files:
-                self._unfinished.discard(name)
-        self._failed = []
+        self._list_doubtful()
         history = self._own_history()
         doomed, milestones = retention.replaced(job, history, newest, self._keep_last, self._passed_over)
         for name in set(doomed).intersection(history.committed):
@@ -177,6 +168,17 @@ class Pruner:
             if newest.replaces(name) and name not in self._job_as_listed.files
         ]
         self._delete_fingerprints({*(name for name in doomed if name not in kept.files), *earlier})
+
+    def _list_doubtful(self) -> None:
+        """The answer to a commit may have been lost. The previous attempt may yet commit, even what we have pruned."""
+        self._doubtful.update(name for name, files in self._own.items() if names.MARKER not in files)
+        for name in list(self._doubtful):
+            files = self._job.folder(name).list()
+            is_ours = name.attempt == self._attempt
+            if files or is_ours or name in self._own:
+                self._own[name] = files
+            if is_ours or names.MARKER in files:
+                self._doubtful.remove(name)
 
     def _own_history(self) -> History:
         assert self._job_as_listed is not None
