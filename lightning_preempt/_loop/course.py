@@ -11,16 +11,15 @@ from contextlib import ExitStack
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from lightning_preempt._checks.plan import current_plan
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._io.sharded import ShardedIO
-from lightning_preempt._log import listed
 from lightning_preempt._loop.block import Block
 from lightning_preempt._loop.contents import Contents
 from lightning_preempt._loop.data import Pass
 from lightning_preempt._loop.own_iterators import OwnIterators
+from lightning_preempt._loop.ranks import rank_and_size, require_agreement
 from lightning_preempt._loop.training import LoopTraining, Progress
 from lightning_preempt._patches import Patches
 from lightning_preempt._platforms import schedulers
@@ -56,18 +55,20 @@ class Course:
         self._witness: Witness | None = None
         with ExitStack() as on_failure:
             on_failure.enter_context(self._patches)
-            contents = Contents(state, *_rank_and_size())
-            self._ranks = Ranks.join(None, contents.device) if _rank_and_size()[1] > 1 else Ranks()
+            rank, size = rank_and_size()
+            contents = Contents(state, rank, size)
+            self._ranks = Ranks.join(None, contents.device) if size > 1 else Ranks()
             on_failure.callback(self._ranks.leave)
             self._ranks.on_all(contents.check)
             shapes = f"{digest(ascii([[name, list(each.shape)] for name, each in contents.parameters().items()])):x}"
-            self._agree(
+            require_agreement(
+                self._ranks,
                 {
                     "the keys of state": sorted(state),
                     "the model's shapes": shapes,
                     "max_steps": max_steps,
                     "every_n_train_steps": settings.every_n_train_steps,
-                }
+                },
             )
             self.training = LoopTraining(contents, block, settings, max_steps, self._ranks, self._patches)
             self._recorders = [self.training.recorder]
@@ -118,7 +119,7 @@ class Course:
                 "loop.epochs comes once, before any step. Give a further stage its own PreemptLoop."
             )
         self._has_epochs = True
-        self._agree({"the epochs": str(numbers)})
+        require_agreement(self._ranks, {"the epochs": str(numbers)})
         training.max_epochs = len(numbers)
         if training.saved and not self._goes_on(len(numbers)):
             self._end(has_stopped=False)
@@ -364,16 +365,6 @@ class Course:
     def _has_gradients(self) -> bool:
         return any(each.grad is not None for each in self.training.model.module.parameters())
 
-    def _agree(self, mine: dict[str, object]) -> None:
-        everyone = self._ranks.gather(mine)
-        for rank, theirs in enumerate(everyone):
-            if differences := [
-                f"{name}: {everyone[0][name]} and {theirs[name]}" for name in mine if theirs[name] != everyone[0][name]
-            ]:
-                raise ConfigurationError(
-                    f"Ranks 0 and {rank} disagree about {listed(differences)}. Make the same PreemptLoop on every rank."
-                )
-
     def _standing(self) -> Standing:
         training = self.training
         progress = self._progress
@@ -391,17 +382,6 @@ class Course:
             steps_in_epoch=steps_in_epoch,
             has_epochs=self._has_epochs and progress.has_passes,
         )
-
-
-def _rank_and_size() -> tuple[int, int]:
-    if dist.is_available() and dist.is_initialized():
-        return dist.get_rank(), dist.get_world_size()
-    if os.environ.get("WORLD_SIZE", "1") != "1" and "LOCAL_RANK" in os.environ:
-        raise ConfigurationError(
-            "This process is one of several ranks, and has no process group yet. Call init_process_group or "
-            "fabric.launch before PreemptLoop."
-        )
-    return 0, 1
 
 
 def _without_steps(when: str) -> ConfigurationError:

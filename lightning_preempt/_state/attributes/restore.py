@@ -11,7 +11,8 @@ import torch
 from lightning_preempt._state.attributes import rules
 from lightning_preempt._state.attributes.backup import Backup
 from lightning_preempt._state.attributes.baseline import Baseline
-from lightning_preempt._state.attributes.nodes import CannotKeep, Decoder, Node, tag_of
+from lightning_preempt._state.attributes.decoder import Decoder
+from lightning_preempt._state.attributes.nodes import CannotKeep, Node, tag_of
 from lightning_preempt._state.attributes.places import Place, find, find_place
 from lightning_preempt._state.attributes.scope import Key, Path, Scope, searched_attributes, spelled
 from lightning_preempt._values.digest import digest

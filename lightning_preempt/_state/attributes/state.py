@@ -8,7 +8,8 @@ from lightning_preempt._state import format_1
 from lightning_preempt._state.attributes import rules
 from lightning_preempt._state.attributes.backup import Backup
 from lightning_preempt._state.attributes.baseline import Baseline
-from lightning_preempt._state.attributes.nodes import CannotKeep, Encoder, Node, copied, tag_of
+from lightning_preempt._state.attributes.encoder import Encoder
+from lightning_preempt._state.attributes.nodes import CannotKeep, Node, copied, tag_of
 from lightning_preempt._state.attributes.places import Comparison, Place, find, find_place
 from lightning_preempt._state.attributes.restore import LeftOut, Outcome, Restore, SavedAttributes, digest_of_left_out
 from lightning_preempt._state.attributes.scope import ABSENT, Key, Path, spelled
