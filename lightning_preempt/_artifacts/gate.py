@@ -5,7 +5,9 @@ import io
 import os
 import pkgutil
 import threading
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from functools import partial, update_wrapper
 from types import ModuleType
 from typing import Any
@@ -14,6 +16,8 @@ import fsspec.asyn
 
 from lightning_preempt._patches import Patches
 from lightning_preempt._store.threads import is_background
+
+_is_passing = ContextVar("is_passing", default=False)
 
 
 def hold_access(entries: Collection[str], folders: Collection[str], wait: Callable[[], object]) -> Patches:
@@ -28,7 +32,7 @@ def hold_access(entries: Collection[str], folders: Collection[str], wait: Callab
     def can_wait() -> bool:
         """The files come through our own threads, and through fsspec's."""
         carries_files = is_background() or threading.current_thread().name == "fsspecIO"
-        return bool(names) and os.getpid() == process and not carries_files
+        return bool(names) and os.getpid() == process and not (carries_files or _is_passing.get())
 
     def before_request(sync: Callable[..., object], loop: object, request: object, *args: Any, **kwargs: Any) -> object:
         if getattr(request, "__name__", None) in ("_put", "_put_file") and can_wait():
@@ -50,6 +54,16 @@ def hold_access(entries: Collection[str], folders: Collection[str], wait: Callab
         patches.set(os, name, _Gated(os, name, partial(before, folder_names)))
     patches.wrap(fsspec.asyn, "sync", before_request)
     return patches
+
+
+@contextmanager
+def without_waiting() -> Iterator[None]:
+    """For this thread's look at the files that are here already."""
+    token = _is_passing.set(True)
+    try:
+        yield
+    finally:
+        _is_passing.reset(token)
 
 
 class _Gated:

@@ -7,6 +7,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from typing import NamedTuple
 
+from lightning_preempt._artifacts.gate import without_waiting
 from lightning_preempt._artifacts.reading import OpenFile, Signature, memory_mapped, open_between_writes, signature_of
 from lightning_preempt._artifacts.source import ArtifactSource, for_each_file
 from lightning_preempt._log import log, printable
@@ -46,7 +47,8 @@ class ArtifactUploader:
             self._versions[path] = _Version(signature, file)
 
     def capture(self) -> "FilesAtBoundary | None":
-        return FilesAtBoundary(self) if self.sources or self.committed else None
+        with without_waiting():  # A logger's folder may hold model files, and a preemption's save has no time for them.
+            return FilesAtBoundary(self) if self.sources or self.committed else None
 
     def note_commit(self, synced: SyncedFolders) -> Collection[str]:
         """Chunks that the newest manifest does not name may be deleted at any time."""

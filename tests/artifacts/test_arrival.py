@@ -14,7 +14,9 @@ import fsspec
 import pytest
 import torch
 from lightning.pytorch.callbacks import ModelCheckpoint
+from lightning.pytorch.loggers import TensorBoardLogger
 
+from lightning_preempt._artifacts import arrival
 from lightning_preempt._artifacts.gate import hold_access
 from tests.support.damage import flip
 from tests.support.internals import Folder, settle
@@ -80,6 +82,28 @@ def test_saves_go_on_meanwhile_and_keep_the_files_in_the_store(resume, stored, t
     shutil.rmtree(tmp_path / "disk")
     assert resume().ok()["start"] == 11
     assert files(tmp_path / "disk") == files(stored / "lost")
+
+
+@pytest.mark.parametrize("folder", [None, "disk/logs/version_0"])
+def test_save_does_not_wait_for_those_in_tensorboards_folder(tmp_path, monkeypatch, folder):
+    def launch(*callbacks, **options):
+        def best():
+            return [ModelCheckpoint(folder, monitor="score", mode="max", every_n_train_steps=4)]
+
+        def trainer():
+            return {"enable_checkpointing": True, "logger": TensorBoardLogger("disk", "logs", 0)}
+
+        return Script(Scored, val=None, callbacks=best, trainer=trainer).launch("store", *callbacks, **options)
+
+    def hold_arrival():
+        arrival.Arrival._advance = lambda *_: threading.Event().wait()
+
+    monkeypatch.chdir(tmp_path)
+    launch(kill_at(6)).killed()
+    shutil.rmtree("disk")
+    stop = At(7, lambda trainer: os.kill(os.getpid(), signal.SIGTERM))
+    launch(stop, before=hold_arrival, every_n_train_steps=100, grace_period="20s").ends_with(143)
+    assert steps("store")[0] == 7
 
 
 NEEDS = {
