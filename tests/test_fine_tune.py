@@ -1,6 +1,7 @@
 """The way back to work for a model that is mostly frozen, and the way to its published weights."""
 
 import shutil
+from dataclasses import replace
 from functools import partial
 
 import pytest
@@ -75,6 +76,17 @@ def test_sync_artifacts_by_kind(tmp_path, kind, endings):
         PreemptCheckpoint(tmp_path, sync_artifacts="log")
 
 
+@pytest.mark.parametrize(("kinds", "is_disk_lost"), [("logs", True), (False, True), (False, False), (True, True)])
+def test_resume_names_the_model_files_that_nothing_has_kept(tmp_path, kinds, is_disk_lost):
+    script = keeping_files(tmp_path / "disk")
+    script.launch(tmp_path, kill_at(7), sync_artifacts=kinds).killed()
+    if is_disk_lost:
+        shutil.rmtree(tmp_path / "disk")
+    resumed = script.launch(tmp_path, sync_artifacts=kinds).ok()
+    assert resumed["start"] == 6
+    assert ("not on this machine: epoch=0-step=4.ckpt." in resumed.output) == (is_disk_lost and kinds is not True)
+
+
 @pytest.fixture(scope="module")
 def finished(tmp_path_factory):
     root = tmp_path_factory.mktemp("finished")
@@ -88,6 +100,38 @@ def test_export_of_a_step(finished, tmp_path):
     assert "It has: 3, 6, 9, 12." in run("export", finished / JOB, tmp_path / "no.ckpt", "--step", 7, code=4)
     assert "not both" in run("export", finished / JOB, tmp_path / "no.ckpt", "--step", 6, "--best", code=2)
     assert [path.name for path in tmp_path.iterdir()] == ["early.ckpt"]
+
+
+def test_export_of_a_step_that_is_stored_twice_takes_the_later(tmp_path):
+    class Rounded(Model):
+        def on_train_end(self):
+            self.head[1].bias.data.fill_(7)
+
+    Script(Rounded).launch(tmp_path).ok()
+    assert steps(tmp_path)[:2] == [12, 12]
+    run("export", tmp_path / JOB, tmp_path / "last.ckpt", "--step", 12)
+    assert torch.load(tmp_path / "last.ckpt")["state_dict"]["head.1.bias"] == 7
+
+
+def test_export_of_a_step_that_two_trainings_have_is_refused(tmp_path):
+    for auto_resume in (True, False):
+        Script().launch(tmp_path, auto_resume=auto_resume).ok()
+    assert "Give the URL of one" in run("export", tmp_path / JOB, tmp_path / "no.ckpt", "--step", 12, code=2)
+
+
+def test_export_of_the_best_with_weights_that_share_memory(tmp_path):
+    def model():
+        made = Model()
+        made.tied = made.head[1].weight
+        made.register_buffer("whole", torch.arange(6.0))
+        made.register_buffer("part", made.whole[2:])
+        return made
+
+    replace(keeping_files(tmp_path / "disk"), model=model).launch(tmp_path).ok()
+    run("export", tmp_path / JOB, tmp_path / "best.safetensors", "--best")
+    weights = load_file(tmp_path / "best.safetensors")
+    assert torch.equal(weights["tied"], weights["head.1.weight"])
+    assert weights["part"].tolist() == [2, 3, 4, 5]
 
 
 def test_export_of_the_best(finished, tmp_path):

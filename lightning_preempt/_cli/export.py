@@ -70,12 +70,13 @@ def export(store: Store, out: Path, wanted: Selection, *, weights_only: bool) ->
 def _read(store: Store, step: int | None, prefix: str | None, *, weights_only: bool) -> tuple[str, StateTree]:
     if step is not None:
         entries = take_inventory(*only_job(store)).entries
-        if not (found := [entry.folder for entry in entries if entry.name.step == step]):
+        if not (found := [entry for entry in entries if entry.name.step == step]):
             known = listed(sorted({entry.name.step for entry in entries}), 20, ", ") or "none"
             raise CheckpointNotFoundError(f"{store} has no checkpoint of step {step}. It has: {known}.")
-        if len(found) > 1:
-            raise ConfigurationError(f"Several checkpoints are of step {step}. Give the URL of one: {listed(found)}")
-        store = found[0]
+        if len({entry.name.training for entry in found}) > 1:
+            urls = listed([entry.folder for entry in found])
+            raise ConfigurationError(f"Several trainings have a checkpoint of step {step}. Give the URL of one: {urls}")
+        store = found[0].folder  # The newest, as from after a validation or the hooks at the end.
     select = None if prefix is None else lambda tree: _only_weights(tree, prefix)
     loaded = load(store, LoadOptions(weights_only, select=select))
     return loaded.folder.url, without_our_keys(loaded.state)
@@ -201,6 +202,7 @@ def _weights(state_dict: dict[str, object]) -> dict[str, torch.Tensor]:
     for name, tensor in state_dict.items():
         if not isinstance(tensor, torch.Tensor) or tensor.layout != torch.strided or tensor.dtype == torch.complex128:
             raise ConfigurationError(f"Safetensors cannot hold {name!r}. Export to a .ckpt file instead.")
-        weights[name] = tensor.clone().contiguous() if id(tensor) in seen else tensor.contiguous()
-        seen.add(id(tensor))
+        memory = tensor.untyped_storage().data_ptr()
+        weights[name] = tensor.clone().contiguous() if memory in seen else tensor.contiguous()
+        seen.add(memory)
     return weights

@@ -15,7 +15,7 @@ from lightning_preempt._io.keys import StateTree
 from lightning_preempt._lightning import top_k
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._lightning.workarounds import around_writes, before_ranking, callbacks_of_kind
-from lightning_preempt._log import listed, printable
+from lightning_preempt._log import listed, log, printable
 from lightning_preempt._patches import Patches
 from lightning_preempt._settings import Settings
 from lightning_preempt._state import hyperparameters
@@ -33,7 +33,7 @@ class ModelCheckpointFiles(ArtifactSource):
     arrives_late = True
 
     def __init__(self, trainer: Trainer, callback: "ModelCheckpoint", patches: Patches) -> None:
-        super().__init__(f"checkpoints:{callback.state_key}", str(callback.dirpath))
+        super().__init__(_key_of(callback), str(callback.dirpath))
         self._trainer = trainer
         self._callback = callback
         self._written: set[str] = set()  # Not the whole folder, which other runs may share.
@@ -78,6 +78,11 @@ class ModelCheckpointFiles(ArtifactSource):
         if not state:
             return None
         now, spare = top_k.reconciled(state, self._callback, restored, self._exists)
+        if lost := top_k.missing(top_k.moved(state, self._callback), self._exists):
+            log.warning(
+                f"ModelCheckpoint had written files that are not in the store: {listed(lost, separator=', ')}. It goes "
+                "on with the best of those that exist. Give a preemption more time, so that their upload can end."
+            )
         self.expected -= set(map(os.path.abspath, spare))
         for path in spare:
             with suppress(OSError):  # ModelCheckpoint had deleted it, and would never do so again.
@@ -164,6 +169,17 @@ def follow_best_model(trainer: Trainer, path: str, checkpoint: StateTree) -> Non
             state.update(top_k.moved(state, callback))
 
 
+def warn_of_unsynced_models(trainer: Trainer, checkpoint: StateTree, synced: Collection[str]) -> None:
+    """As under Lightning alone, such a ModelCheckpoint goes on comparing with the scores of files that are gone."""
+    for callback in _local_model_checkpoints(trainer):
+        state = checkpoint.get("callbacks", {}).get(callback.state_key)
+        if state and _key_of(callback) not in synced and (gone := top_k.missing(state, os.path.exists)):
+            log.warning(
+                f"ModelCheckpoint remembers files that are not on this machine: {listed(gone, separator=', ')}. "
+                'Loading "best" or "last" may fail. Put them back, or keep such files with sync_artifacts=True.'
+            )
+
+
 def hyperparameters_of(trainer: Trainer) -> StateTree:
     """Under their keys in a checkpoint."""
     found = trainer.lightning_module.hparams, getattr(trainer.datamodule, "hparams", {})
@@ -188,6 +204,10 @@ def refuse_syncing_secrets(trainer: Trainer, settings: Settings, sources: Mappin
             f"files, and those would be copied to {printable(settings.dirpath)}. Leave it out with "
             "save_hyperparameters(ignore=...), or pass sync_artifacts=False and keep its folders out of sync_dirs."
         )
+
+
+def _key_of(callback: "ModelCheckpoint") -> str:
+    return f"checkpoints:{callback.state_key}"
 
 
 def _local_model_checkpoints(trainer: Trainer) -> list["ModelCheckpoint"]:

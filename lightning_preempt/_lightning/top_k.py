@@ -54,6 +54,11 @@ def reconciled(
     return now, spare if callback.save_top_k > 0 else set()
 
 
+def missing(state: Mapping[str, Any], exists: Callable[[str], bool]) -> list[str]:
+    """The names of the files that it remembers, and that are gone."""
+    return sorted({os.path.basename(path) for path in _named(state) if path and not exists(path)})
+
+
 def forget(callback: "ModelCheckpoint", is_lost: Callable[[str], bool]) -> None:
     _keep_existing(vars(callback), callback, {}, lambda path: not is_lost(path))
     if is_lost(callback._last_checkpoint_saved):

@@ -9,7 +9,12 @@ from lightning_preempt._bases import Trainer
 from lightning_preempt._io.keys import KEY, StateTree
 from lightning_preempt._io.reader import Templates
 from lightning_preempt._lightning import choices, metrics, outline, workarounds
-from lightning_preempt._lightning.artifacts import find_sources, hyperparameters_of, refuse_syncing_secrets
+from lightning_preempt._lightning.artifacts import (
+    find_sources,
+    hyperparameters_of,
+    refuse_syncing_secrets,
+    warn_of_unsynced_models,
+)
 from lightning_preempt._lightning.data import DataState
 from lightning_preempt._lightning.optimizers import Optimizers
 from lightning_preempt._lightning.private_api import import_from
@@ -107,6 +112,8 @@ class Fit(Training):
         strategy.check_resizable(checkpoint, self._ranks.size)
         self.progress.expect(checkpoint, is_warm_start=resume.is_warm_start)
         hyperparameters.fill_in_secrets(checkpoint, hyperparameters_of(self._trainer))
+        if self._ranks.rank == 0 and not resume.is_warm_start:
+            warn_of_unsynced_models(self._trainer, checkpoint, self._sources)
         ours = checkpoint[KEY]
         self.data.expect(ours["data"])
         self.optimizers.expect(ours["optimizers"], resume, has_other_layers=bool(ours["restructured"]))

@@ -66,6 +66,7 @@ def test_without_time_for_the_files_the_best_are_those_that_exist(tmp_path, moni
     shutil.rmtree(tmp_path / "first")
     resumed = launch(tmp_path, "second", monitor=monitor).ok()
     assert (resumed["start"], resumed["best"], resumed["on disk"]) == (8, ["step=4.ckpt", names], names)
+    assert f"not in the store: {'step=6.ckpt, ' if monitor else ''}step=8.ckpt. " in resumed.output
     assert sorted(os.listdir(tmp_path / "second")) == ["step=10.ckpt", "step=12.ckpt"][-len(names) :]
 
 
@@ -74,6 +75,7 @@ def test_files_that_the_disk_has_kept_are_not_forgotten(tmp_path):
     resumed = launch(tmp_path, "disk").ok()
     assert resumed["best"] == ["step=8.ckpt", ["step=6.ckpt", "step=8.ckpt"]]
     assert resumed["on disk"] == ["step=6.ckpt", "step=8.ckpt"]
+    assert "ModelCheckpoint" not in resumed.output
 
 
 def test_file_that_only_the_disk_has_is_stored_while_others_are_arriving(tmp_path):
