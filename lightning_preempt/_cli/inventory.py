@@ -63,6 +63,7 @@ class Entry:
     synced: SyncedFolders = field(default_factory=dict)
     problem: str | None = None
     is_newer_format: bool = False
+    is_set_aside: bool = False  # By a rewind or a fresh start, so that no resume uses it.
 
     @property
     def state(self) -> str:
@@ -94,7 +95,7 @@ class Entry:
 
     def as_json(self) -> dict[str, object]:
         found = {key: self.summary.get(key) for key in ("epoch", "time")}
-        marks = {"state": self.state, "milestone": self.is_milestone}
+        marks = {"state": self.state, "milestone": self.is_milestone, "set_aside": self.is_set_aside}
         sizes = {"bytes": self.size + self.synced_size, "synced_bytes": self.synced_size}
         return {"url": self.folder.url, "step": self.name.step, **found, **sizes, **marks, "best": self.best}
 
@@ -221,6 +222,7 @@ def _is_checkpoint(files: Mapping[str, int]) -> bool:
 def take_inventory(job: Job, history: History, chunks: dict[str, int]) -> Inventory:
     def look(name: CheckpointName) -> Entry | None:
         entry = Entry(name, job.folder(name), sum(history.files[name].values()), {})
+        entry.is_set_aside = name.attempt.line != history.line or history.is_rewound(name)
         try:
             manifest = checkpoint.read_manifest(entry.folder, history.files[name], check_sizes=False)
             entry.summary = manifest.summary

@@ -11,7 +11,7 @@ Row = dict[str, Any]  # As `--json` prints it.
 
 def of_job(inventory: Inventory) -> Row:
     entries = inventory.entries
-    newest = entries[0].as_json() if entries else {}
+    newest = next((entry.as_json() for entry in entries if not entry.is_set_aside), {})
     return {
         **{key: newest.get(key) for key in ("step", "epoch", "time", "best")},
         "url": inventory.job.store.url,
@@ -26,7 +26,7 @@ def show(rows: Sequence[Row], last_columns: Sequence[str]) -> None:
     has_best = any(row["best"] for row in rows)
 
     def cells(row: Row) -> list[object]:
-        state = row["state"] + ", milestone" * bool(row.get("milestone"))
+        state = row["state"] + ", milestone" * bool(row.get("milestone")) + ", set aside" * bool(row.get("set_aside"))
         first = [row["step"], row["epoch"], display.size(row["bytes"]), display.age(row["time"]), state]
         return [*first, *[_best(row["best"])] * has_best, *map(row.get, last_columns)]
 

@@ -316,6 +316,8 @@ def rewind(store: Store, step: int, yes: bool, as_json: bool) -> None:
         display.as_json({"rewound": yes, "url": store.url, "resumes_from": plan.target and plan.target.as_json()})
         return
     where = f"go on from step {plan.target.name.step}, {plan.target.folder}" if plan.target else "start over"
+    if plan.target and plan.target.is_set_aside:
+        where += "\nAn earlier rewind had set that checkpoint aside, so it lacks what was trained since."
     if yes:
         click.echo(f"The next launch of {store} will {where}\nIts other checkpoints stay until you prune them.")
     else:

@@ -144,7 +144,8 @@ def delete_finished(inventories: Iterable[Inventory], older_than: float | None, 
 def thin_out(inventory: Inventory, keep: int | None, older_than: float | None, *, milestones: bool) -> Plan:
     if _has_newer_format(inventory):
         return Plan(inventory, [])
-    counted = [entry for entry in inventory.entries if not entry.problem][: keep or 0]
+    useful_first = sorted(inventory.entries, key=lambda entry: inventory.history.is_rewound(entry.name))
+    counted = [entry for entry in useful_first if not entry.problem][: keep or 0]
     spared = [*counted, *(entry for entry in inventory.entries if entry.is_milestone and not milestones)]
     chosen = {entry.name for entry in inventory.entries if entry not in spared and _is_old(entry, older_than)}
     committed = inventory.history.committed

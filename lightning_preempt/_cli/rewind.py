@@ -35,6 +35,11 @@ class Rewind:
             if each.name.training == training and each.state in ("committed", "finished")
         ]
         target = next((each for each in usable if each.name.step <= self._step), None)
+        if not usable and (earlier := [each for each in inventory.entries if each.name.attempt.line < training[0]]):
+            raise CheckpointNotFoundError(
+                f"{inventory.job.store} has been started over, and has no usable checkpoint since. To go on from an "
+                f"earlier one, pass its URL as ckpt_path. `ls` lists them, and the newest is {earlier[0].folder}"
+            )
         if target is None:
             steps = sorted({each.name.step for each in usable})
             kept = f"It has the steps {listed(steps, 20, ', ')}." if steps else "It has none at all."

@@ -318,6 +318,25 @@ def test_rewind_opens_a_finished_job_to_edits_and_step_0_to_another_model(open_p
     assert steps(place.url) == [12, 11, 10, 16, 15, 14]
 
 
+def test_what_a_rewind_has_set_aside_is_marked_and_pruned_first(tmp_path):
+    Script().launch(tmp_path, every_n_train_steps=2, keep_last=9).ok()
+    assert "set that checkpoint aside" not in rewind(tmp_path, 6, "--yes")
+    assert "set that checkpoint aside" in rewind(tmp_path, 8)
+    assert command("ls", tmp_path / JOB).count("set aside") == 3
+    assert [job["step"] for job in command("ls", tmp_path, "--json")["jobs"]] == [6]
+    command("prune", tmp_path, "--keep", 4, "--yes")
+    assert steps(tmp_path) == [12, 6, 4, 2]
+
+
+def test_rewind_after_starting_over_gives_a_way_back_that_works(tmp_path):
+    script = Script()
+    script.launch(tmp_path, kill_at(9)).killed()
+    rewind(tmp_path, 0, "--yes")
+    url = rewind(tmp_path, 8, code=4).split()[-1]
+    run = script.launch(tmp_path, ckpt_path=url).ok()
+    assert (run["start"], run["result"]) == (8, script.result())
+
+
 def test_rewind_refuses_a_running_job(tmp_path):
     running = Script().launch(tmp_path, held_until(5, tmp_path / "go"))
     wait_until(lambda: "held" in running)
