@@ -91,8 +91,7 @@ class PreemptLoop(WithSettings):
 
     def enumerate(self, loader: Iterable[T], start: int = 0) -> Iterator[tuple[int, T]]:
         """As `enumerate(loader, start)`, from the saved batch on. Between two batches, the job is saved."""
-        batches = self._running().enumerate(loader)
-        return ((start + index, batch) for index, batch in batches) if start else batches
+        return self._running().enumerate(loader, start)
 
     def request_save(self) -> None:
         """Saves before the next step, or with several ranks at most two steps later. Any thread of any rank may ask."""

@@ -3,7 +3,7 @@
 from lightning_preempt._checks.fingerprint import Fingerprint, Quantity, moved_generators
 
 _HIDDEN_STATE = "a global, a closure, a class attribute, C code or something named in exclude_state"
-_KEEP_IT = "Keep such state in an attribute, or save it in on_save_checkpoint"
+_KEEP_IT = "Keep such state in an attribute or a loop's state, or save it in on_save_checkpoint"
 
 _AFTER_RESUME = {
     Quantity.DATA: (

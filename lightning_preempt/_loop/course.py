@@ -8,13 +8,16 @@ import math
 import os
 from collections.abc import Iterable, Iterator
 from contextlib import ExitStack
+from functools import partial
 from typing import Any
+from weakref import WeakSet
 
 import torch
 
 from lightning_preempt._checks.plan import current_plan
 from lightning_preempt._errors import ConfigurationError
 from lightning_preempt._io.sharded import ShardedIO
+from lightning_preempt._loop.batches import Batches, Pairs
 from lightning_preempt._loop.block import Block
 from lightning_preempt._loop.contents import Contents
 from lightning_preempt._loop.data import Pass
@@ -36,6 +39,10 @@ _NOT_REACHED = (
     "The job was saved within a loop.enumerate that the script has not come to again. Whether that runs must depend "
     "only on what is in state."
 )
+_WRAPPED = (
+    "loop.enumerate is wrapped, as by zip, islice or iter. After a resume, such a wrapper would count from 0 again. "
+    "Wrap the loader, as in loop.enumerate(zip(first, second)), or break at an index. A progress bar may stay."
+)
 
 
 class Course:
@@ -51,6 +58,7 @@ class Course:
         self._was_left_by_break = False  # The latest pass.
         self._total_at_fetch = 0  # Of the optimizers' steps.
         self._trained_loader: object = None
+        self._handed_out = WeakSet[Batches]()
         self.session: Session | None = None
         self._witness: Witness | None = None
         with ExitStack() as on_failure:
@@ -98,6 +106,7 @@ class Course:
 
     def close(self, error: BaseException | None) -> None:
         try:
+            self._close_passes()
             if error is None and self.training.saved and not self._saved.has_ended:
                 raise ConfigurationError(_NOT_REACHED)
             if error is None:
@@ -138,7 +147,12 @@ class Course:
             self._end_epoch()
         self._end(has_stopped=False)
 
-    def enumerate(self, loader: Iterable[Any]) -> Iterator[tuple[int, Any]]:
+    def enumerate(self, loader: Iterable[Any], start: int) -> Batches:
+        batches = Batches(partial(self._run_pass, loader), start)
+        self._handed_out.add(batches)
+        return batches
+
+    def _run_pass(self, loader: Iterable[Any], batches: Batches) -> Pairs:
         training = self.training
         if training.data.current:  # An evaluation within a pass.
             yield from self._unprotected(loader)
@@ -147,9 +161,9 @@ class Course:
         try:
             if not training.saved:
                 is_over = self._progress.has_ended or self._is_at_limit() or self._has_epochs != self._is_in_epoch
-                yield from self._after_the_end(loader) if is_over else self._train_on(loader, number)
+                yield from self._after_the_end(loader) if is_over else self._train_on(loader, number, batches)
             elif self._is_place_of_resume(number, loader):
-                yield from self._train_on(loader, number)
+                yield from self._train_on(loader, number, batches)
             elif self._saved.has_epochs != self._has_epochs or number < max(self._saved.trained_passes, default=0):
                 is_done = self._saved.has_epochs == self._has_epochs and number in self._saved.trained_passes
                 yield from () if is_done else self._unprotected(loader)
@@ -229,6 +243,7 @@ class Course:
             self._repeated.enter_context(self.session.repeatable("epoch"))
 
     def _end_epoch(self) -> None:
+        self._close_passes()
         self._repeated.close()
         self._is_in_epoch = False
         if self.training.saved:
@@ -237,7 +252,11 @@ class Course:
         self._progress.has_passes = bool(self._progress.trained_passes)
         self._progress.epoch += 1
 
-    def _train_on(self, loader: Iterable[Any], number: int) -> Iterator[tuple[int, Any]]:
+    def _close_passes(self) -> None:
+        for batches in list(self._handed_out):
+            batches.close()
+
+    def _train_on(self, loader: Iterable[Any], number: int, batches: Batches) -> Iterator[tuple[int, Any]]:
         training = self.training
         self._repeated.close()
         if not training.saved:
@@ -248,7 +267,10 @@ class Course:
             if not training.saved:
                 current.start()
             self._begin()
-            yield from self._batches(current, number)
+            for pair in self._batches(current, number):
+                yield pair
+                if batches.is_wrapped and training.counter.total != self._total_at_fetch:
+                    raise ConfigurationError(_WRAPPED)
             self._was_left_by_break = False
         finally:
             self._note_steps(current, number)

@@ -1,11 +1,13 @@
 """The parts of a loop's state that no framework saves for it."""
 
 import copy
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
+from torch.utils._pytree import tree_leaves, tree_map
 
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._loop.contents import Contents, saves_itself
@@ -19,9 +21,11 @@ from lightning_preempt._state.optimizers import OptimizerLayout
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.settings import StartEffects
 from lightning_preempt._state.setups import SavedSetup, Setup
-from lightning_preempt._values.arrays import is_array
+from lightning_preempt._values.arrays import copy_on_host, is_array, size_in_bytes
 
 _ALIGNMENT_BYTES = 64
+
+Schedules = tuple[list[list[StateTree]], list[StateTree]]  # Each optimizer's groups, and each scheduler's state.
 
 
 class SavedOptimizers(TypedDict):
@@ -56,6 +60,17 @@ class LoopOptimizers:
         layout = self._edited.layout(arrangement) if self._edited else arrangement
         optimizers.apply_layout(self._contents.module, self._contents.optimizers(), layout)
 
+    def schedules(self) -> Schedules:
+        contents = self._contents
+        groups = [[{**group, "params": []} for group in each.param_groups] for each in contents.optimizers()]
+        return groups, [each.state_dict() for each in contents.schedulers.values()]
+
+    def rewind(self, earlier: Schedules) -> None:
+        """Until `restore`. After an edit, what was stored may not fit, and `restore` may load nothing over it."""
+        if not self.edits and None not in (*self._states, *self._scheduler_states):
+            self._load_settings(earlier[0])
+            self._load_schedulers(earlier[1])
+
     def capture(self) -> SavedOptimizers:
         contents = self._contents
         live = list(enumerate(contents.optimizers()))
@@ -78,10 +93,8 @@ class LoopOptimizers:
         self._states = edited.optimizer_states(checkpoint["optimizer_states"], saved["layout"])
         self._scheduler_states = edited.scheduler_states(checkpoint["lr_schedulers"], saved["owners"])
         self._earlier_counts = list(map(schedules.steps_in, checkpoint["lr_schedulers"]))
-        self._load_schedulers()
-        for optimizer, state in zip(contents.optimizers(), self._states, strict=False):
-            for group, stored in zip(optimizer.param_groups, state["param_groups"] if state else (), strict=False):
-                optimizers.put_back_settings(group, stored)
+        self._load_schedulers(self._scheduler_states)
+        self._load_settings([state["param_groups"] if state else [] for state in self._states])
 
     def restore(self, saved: SavedOptimizers) -> list[Caveat]:
         self.arrange(saved["layout"])
@@ -96,7 +109,7 @@ class LoopOptimizers:
                 optimizers.load_local_state(optimizer, state)
                 optimizers.put_back(optimizer, state)
             vars(optimizer)["_opt_called"] = True  # Or a scheduler that steps next would warn of a wrong order.
-        self._load_schedulers()
+        self._load_schedulers(self._scheduler_states)
         self._states = []
         return caveats
 
@@ -116,8 +129,13 @@ class LoopOptimizers:
         self._edited.apply(StartEffects(lambda: (self._contents.optimizers(), [*schedulers.values()])), step_again)
         return [*self.edits, *self._edited.applied]
 
-    def _load_schedulers(self) -> None:
-        for scheduler, state in zip(self._contents.schedulers.values(), self._scheduler_states, strict=False):
+    def _load_settings(self, settings: list[list[StateTree]]) -> None:
+        for optimizer, groups in zip(self._contents.optimizers(), settings, strict=False):
+            for group, stored in zip(optimizer.param_groups, groups, strict=False):
+                optimizers.put_back_settings(group, stored)
+
+    def _load_schedulers(self, states: Sequence[StateTree | None]) -> None:
+        for scheduler, state in zip(self._contents.schedulers.values(), states, strict=False):
             if state is not None:
                 scheduler.load_state_dict(copy.deepcopy(state))
 
@@ -169,8 +187,21 @@ class LoopValues:
             "scaler": scaler.state_dict() if scaler else None,
         }
 
+    def copy_of_smallest(self, max_bytes: int) -> SavedValues:
+        """Of as many as fit. Every checkpoint of the epoch will hold them a second time."""
+        saved = self.capture()
+        sizes = {key: _bytes_in(each) for key, each in {**saved["arrays"], **saved["state_dicts"]}.items()}
+        room = max_bytes
+        kept = {key for key in sorted(sizes, key=sizes.__getitem__) if (room := room - sizes[key]) >= 0}
+        return {
+            "arrays": {key: copy_on_host(each) for key, each in saved["arrays"].items() if key in kept},
+            "replaced": {key: each for key, each in saved["replaced"].items() if key in kept},
+            "state_dicts": {key: _copied(each) for key, each in saved["state_dicts"].items() if key in kept},
+            "scaler": saved["scaler"],
+        }
+
     def restore(self, saved: SavedValues) -> list[Caveat]:
-        """Each gets a copy, since this runs twice. An array that was replaced may be a view of the data."""
+        """Each gets a copy, since this runs more than once. An array that was replaced may be a view of the data."""
         state = self._contents.state
         self._first = {key: each for key, each in self._first.items() if key not in saved["replaced"]}
         for key, array in saved["arrays"].items():
@@ -200,6 +231,15 @@ class LoopValues:
             for key, each in found
             if is_array(each) and not isinstance(each, torch.nn.Parameter | np.memmap | np.generic)
         }
+
+
+def _bytes_in(tree: object) -> int:
+    return sum(size_in_bytes(each) for each in tree_leaves(tree) if is_array(each))
+
+
+def _copied(tree: object) -> object:
+    """A tensor may be part of a graph, or a view of something large, and `deepcopy` suits neither."""
+    return tree_map(lambda each: each.detach().clone() if torch.is_tensor(each) else copy.deepcopy(each), tree)
 
 
 def _alignment(array: Any) -> int:

@@ -162,6 +162,13 @@ class LoopTraining(Training):
         contents = self.model
         return sharding.templates(contents.module, contents.optimizers()) if contents.is_sharded else None
 
+    def epoch_inputs(self) -> dict[str, Input]:
+        max_bytes = self.baseline.scope.bounds.kept_bytes
+        return {
+            "values": Input.one_way(lambda: self._values.copy_of_smallest(max_bytes), self._values.restore),
+            "schedules": Input.one_way(lambda: copy.deepcopy(self.optimizers.schedules()), self.optimizers.rewind),
+        }
+
     def secrets(self) -> list[str]:
         return list(hyperparameters.secrets_in({hyperparameters.KEYS[0]: self._plain_values()}).values())
 
@@ -187,10 +194,8 @@ class LoopTraining(Training):
     # The part "progress". Where a limit cuts an epoch short, it also keeps what the epoch's end does to the schedules.
 
     def capture(self) -> StateTree:
-        contents = self.model
-        groups = [[{**group, "params": []} for group in each.param_groups] for each in contents.optimizers()]
-        schedulers = [each.state_dict() for each in contents.schedulers.values()]
-        return {"loop": asdict(self.progress), "counts": list(self.counter.counts), "schedules": (groups, schedulers)}
+        counts = list(self.counter.counts)
+        return {"loop": asdict(self.progress), "counts": counts, "schedules": self.optimizers.schedules()}
 
     def restore(self, saved: StateTree) -> list[Caveat]:
         self.saved = None

@@ -146,6 +146,7 @@ class TrainingState:
             "epoch",
             generators=Input.one_way(objects.capture, show_objects),
             optimizers=Input.one_way(training.optimizers.arrangement, training.optimizers.arrange),
+            **training.epoch_inputs(),
         ):
             yield
         objects.note_changes()  # A repeated hook will change these again, even if they are back at their baseline.

@@ -16,6 +16,7 @@ from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.state import ObjectState
 from lightning_preempt._state.description import Description, Edit
 from lightning_preempt._state.part import Caveat, StatePart
+from lightning_preempt._state.repeat import Input
 from lightning_preempt._state.weights import Model
 from lightning_preempt._values.objects import ScriptClasses
 
@@ -161,6 +162,10 @@ class Training(abc.ABC):
         """By the names that a save gives them."""
         parameters = self.model.parameters().items()
         return {f"state_dict/{name}": each for name, each in parameters if not each.requires_grad}
+
+    def epoch_inputs(self) -> dict[str, Input]:
+        """What else the start of an epoch is to see again, beside attributes, generators and the optimizers' layout."""
+        return {}
 
     def artifact_sources(self) -> dict[str, ArtifactSource]:
         return {}

@@ -2,6 +2,7 @@
 
 import functools
 import hashlib
+import itertools
 import math
 import os
 import re
@@ -61,7 +62,7 @@ def describe_values(value: Any, name: str, depth: int = 0) -> Iterator[tuple[str
         for key, each in value.items():
             yield from describe_values(each, f"{name}.{key}" if name else str(key), depth + 1)
     elif isinstance(value, Sequence) and not isinstance(value, str | bytes | range):
-        for index, each in enumerate(value[:1000]):
+        for index, each in enumerate(itertools.islice(value, 1000)):
             # A long list of files tells enough by its first.
             is_read = index < _DATA_ITEMS or not is_path(name, each)
             yield from describe_values(each, f"{name}[{index}]", depth + 1) if is_read else ()

@@ -3,9 +3,11 @@
 import itertools
 import os
 import signal
+from collections import deque
 from contextlib import ExitStack, nullcontext
 
 import lightning as L
+import numpy as np
 import torch
 import torch.distributed as dist
 from torch import nn
@@ -241,6 +243,60 @@ def zipped(run):
 
 def shuffled_by_hand(run):
     return in_a_helper(run, lambda loop, train: loop.enumerate(train.dataset.features[torch.randperm(16)].split(4)))
+
+
+def leaving_bars(run):
+    """Each bar outlives the `break`, and holds on to its `enumerate`."""
+    model, train, held_out = make_model(), loader(24, noisy=True), loader(8)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    state = {"model": model, "optimizer": optimizer, "losses": deque(maxlen=2)}
+    with run.protect(state) as loop:
+        for _ in loop.epochs(3):
+            bar = tqdm(loop.enumerate(train))
+            for index, batch in bar:
+                train_one_epoch(run, model, optimizer, [(index, batch)])
+                if index == 3:
+                    break
+            with torch.no_grad():
+                first_two = tqdm(itertools.islice(loop.enumerate(held_out), 2))
+                state["losses"].append(evaluate(model, (batch for _, batch in first_two)))
+                looked_at = loop.enumerate(held_out)
+                next(looked_at)
+    return model.state_dict(), list(state["losses"])
+
+
+class Annealer:
+    def __init__(self):
+        self.scale = torch.ones(())
+
+    def state_dict(self):
+        return {"scale": self.scale}
+
+    def load_state_dict(self, saved):
+        self.scale = saved["scale"]
+
+
+def preparing_epochs(run):
+    """The start of each epoch changes the state, and keeps what it then reads in local variables."""
+    model, data = make_model(), Samples(16).features
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    schedule = torch.optim.lr_scheduler.LambdaLR(optimizer, lambda epoch: [1, 0.9, 0.8, 0.7][epoch])
+    values = {"order": np.arange(16), "count": torch.zeros(()), "offset": torch.zeros(()), "annealer": Annealer()}
+    state = {"model": model, "optimizer": optimizer, "schedule": schedule, **values}
+    with run.protect(state) as loop:
+        for _ in loop.epochs(3):
+            np.random.shuffle(state["order"])
+            state["count"] += 1
+            state["offset"] = state["offset"] - 0.1
+            state["annealer"].scale *= 0.9
+            optimizer._opt_called = True  # Or torch warns of this order.
+            schedule.step()
+            scale = state["count"] * state["annealer"].scale * optimizer.param_groups[0]["lr"]
+            rows = data[state["order"]] * scale + state["offset"]
+            for index, batch in loop.enumerate(rows.split(4)):
+                state["count"] += 0.1
+                train_one_epoch(run, model, optimizer, [(index, batch)])
+    return model.state_dict(), state["count"], state["offset"], state["order"].tolist()
 
 
 def distributed(run, wrap=nn.parallel.DistributedDataParallel, batch_size=4):

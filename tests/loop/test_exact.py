@@ -16,7 +16,7 @@ STYLES = [
     *((script, 1) for script in [scripts.accumulating, scripts.adversarial, scripts.with_fabric]),
     *((script, 1) for script in [scripts.drawing, scripts.steps_as_epochs, scripts.endless, scripts.own_epochs]),
     *((script, 1) for script in [scripts.in_a_helper, scripts.loader_in_a_bar, scripts.zipped]),
-    (scripts.shuffled_by_hand, 1),
+    *((script, 1) for script in [scripts.shuffled_by_hand, scripts.leaving_bars, scripts.preparing_epochs]),
     (scripts.distributed, 3),
     (scripts.sharded, 2),
     pytest.param(scripts.with_fabric, 2, marks=pytest.mark.core),

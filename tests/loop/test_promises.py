@@ -228,6 +228,40 @@ def test_batches_from_the_scripts_own_iterator_are_refused(tmp_path, wrap):
     assert "step 3" not in run.refused("its own iterator", "loop.enumerate(loader)")
 
 
+@pytest.mark.parametrize(
+    "wrap",
+    [lambda pairs: itertools.islice(pairs, 3), lambda pairs: (each for _, each in zip("abc", pairs, strict=False))],
+)
+def test_wrapper_that_would_count_from_0_again_is_refused_before_any_save(tmp_path, wrap):
+    script = partial(scripts.in_a_helper, batches_of=lambda loop, train: wrap(loop.enumerate(train)))
+    run = launch(script, 1, tmp_path)
+    run.refused("loop.enumerate is wrapped", "Wrap the loader")
+    assert ([key for key, _ in run.events()], steps(tmp_path)) == (["step 1"], [])
+
+
+def test_pass_that_has_been_left_is_not_taken_for_an_empty_one(tmp_path):
+    def batches_of(loop, train):
+        pairs = loop.enumerate(train)
+        for _ in pairs:
+            break
+        return pairs
+
+    launch(partial(scripts.in_a_helper, batches_of=batches_of), 1, tmp_path).refused("Call loop.enumerate anew")
+
+
+def test_large_arrays_are_not_stored_twice_for_the_start_of_an_epoch(tmp_path):
+    def script(run):
+        model = make_model()
+        state = {"model": model, "optimizer": torch.optim.SGD(model.parameters()), "buffer": torch.rand(17 << 20)}
+        with run.protect(state) as loop:
+            for _ in loop.epochs(1):
+                state["buffer"] += 1
+                scripts.train_one_epoch(run, model, state["optimizer"], loop.enumerate(loader(4)))
+
+    launch(script, 1, tmp_path).ok()
+    assert sum(path.stat().st_size for path in tmp_path.rglob("*.safetensors")) >> 20 == 68
+
+
 class Resumable:
     def __init__(self):
         self.batches, self.taken = iter(loader(shuffle=False)), 0
