@@ -299,6 +299,21 @@ def preparing_epochs(run):
     return model.state_dict(), state["count"], state["offset"], state["order"].tolist()
 
 
+def with_rollouts(run):
+    """Each epoch trains on what the weights gave at its start."""
+    model, teacher = make_model(), make_model().eval()
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    state = {"model": model, "teacher": teacher, "optimizer": optimizer, "rollout": None}
+    with run.protect(state) as loop:
+        for _ in loop.epochs(3):
+            teacher.load_state_dict(model.state_dict())
+            seen = torch.randn(16, 4)
+            state["rollout"] = torch.cat([seen, teacher(seen).detach() + 1], 1)
+            for index, rows in loop.enumerate(torch.randperm(16).split(4)):
+                train_one_epoch(run, model, optimizer, [(index, state["rollout"][rows])])
+    return model.state_dict(), teacher.state_dict()
+
+
 def distributed(run, wrap=nn.parallel.DistributedDataParallel, batch_size=4):
     ranks = int(os.environ.get("WORLD_SIZE", 1))
     if ranks > 1:
