@@ -1,15 +1,12 @@
 """Makes Python code wait for files that are on their way. A script may name them in any way, in any hook."""
 
-import builtins
-import io
 import os
 import pkgutil
 import threading
 from collections.abc import Callable, Collection, Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, suppress
 from contextvars import ContextVar
 from functools import partial, update_wrapper
-from types import ModuleType
 from typing import Any
 
 import fsspec.asyn
@@ -17,11 +14,15 @@ import fsspec.asyn
 from lightning_preempt._patches import Patches
 from lightning_preempt._store.threads import is_background
 
+# Python 3.10 and 3.13 keep their own references to the functions, in the last two.
+_HOLDERS = ("builtins:", "io:", "os:", "pathlib:_NormalAccessor.", "glob:_StringGlobber.")
+_OF_FILES = ("open", "stat", "lstat", "access", "link", "rename", "replace", "remove", "unlink")
+_OF_FOLDERS = ("listdir", "scandir")
 _is_passing = ContextVar("is_passing", default=False)
 
 
 def hold_access(entries: Collection[str], folders: Collection[str], wait: Callable[[], object]) -> Patches:
-    """Until the result is closed, to open or look up anything named in `entries`, or to list a folder, calls `wait`.
+    """Until the result is closed, to use or look up anything named in `entries`, or to list a folder, calls `wait`.
 
     It goes by names alone, since a link may lead there and a needless wait does no harm.
     """
@@ -48,10 +49,11 @@ def hold_access(entries: Collection[str], folders: Collection[str], wait: Callab
 
     patches = Patches()
     patches.callback(names.clear)  # The script may have kept one of the functions.
-    for module, name in [(builtins, "open"), (io, "open"), (os, "open"), (os, "stat"), (os, "lstat")]:
-        patches.set(module, name, _Gated(module, name, partial(before, ())))
-    for name in ("listdir", "scandir"):
-        patches.set(os, name, _Gated(os, name, partial(before, folder_names)))
+    for holder in _HOLDERS:
+        for name in (*_OF_FILES, *_OF_FOLDERS):
+            with suppress(AttributeError):
+                gated = _Gated(holder + name, partial(before, folder_names if name in _OF_FOLDERS else ()))
+                patches.set(pkgutil.resolve_name(holder.removesuffix(".")), name, gated)
     patches.wrap(fsspec.asyn, "sync", before_request)
     return patches
 
@@ -69,15 +71,16 @@ def without_waiting() -> Iterator[None]:
 class _Gated:
     """Stands in for a built-in function. Like that, it binds to no object, pickles, and is found in `os.supports_*`."""
 
-    def __init__(self, module: ModuleType, name: str, before: Callable[[object], None]) -> None:
-        original = getattr(module, name)
+    def __init__(self, full_name: str, before: Callable[[object], None]) -> None:
+        original = pkgutil.resolve_name(full_name)
         update_wrapper(self, original)
         self._original = original
-        self._full_name = f"{module.__name__}:{name}"
+        self._full_name = full_name
         self._before = before
 
     def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        self._before(args[0] if args else kwargs.get("file", kwargs.get("path", os.curdir)))
+        for argument in (*args, *kwargs.values()) or [os.curdir]:
+            self._before(argument)
         return self._original(*args, **kwargs)
 
     def __eq__(self, other: object) -> bool:

@@ -177,6 +177,32 @@ def test_script_that_uploads_one_through_fsspec_waits(start_server, tmp_path):
     assert launch(At(0, publish, "on_train_start")).ok()["published"] == 2
 
 
+USES = {
+    "Path.exists": lambda best: best.exists(),
+    "Path.read_bytes": lambda best: best.read_bytes(),
+    "Path.glob": lambda best: list(best.parent.glob("*.ckpt")),
+    "Path.rglob": lambda best: list(best.parent.parent.rglob("*.ckpt")),
+    "Path.iterdir": lambda best: list(best.parent.iterdir()),
+    "Path.unlink": lambda best: best.unlink() is None,
+    "os.access": lambda best: os.access(best, os.R_OK),
+    "os.link": lambda best: os.link(best, best.with_name("other")) is None,
+    "os.replace": lambda best: os.replace(src=best, dst=best.with_name("other")) is None,
+}
+
+
+@pytest.mark.core
+@pytest.mark.parametrize("use", USES)
+def test_each_use_of_a_file_waits_for_it(tmp_path, use):
+    def arrive():
+        gate.close()
+        best.write_text("weights")
+
+    best = tmp_path / "models/best.ckpt"
+    best.parent.mkdir()
+    with hold_access([best.name], [str(best.parent)], arrive) as gate:
+        assert USES[use](best)
+
+
 def test_gate_changes_nothing_else(tmp_path):
     (tmp_path / "source").mkdir()
     (tmp_path / "source/link").symlink_to("nowhere")
