@@ -68,6 +68,14 @@ class UserFolder(ArtifactSource):
     def leaves_alone(self, path: str) -> bool:
         return self._belongs_elsewhere(path) or self._is_in_store(os.path.dirname(path))
 
+    def making_way(self, held: dict[str, SyncedFile]) -> dict[str, SyncedFile]:
+        """On an empty machine, a logger may take the `version_N` of an earlier run. Those files then go beside it."""
+        for logger in self._others:
+            given = (os.path.join(self.folder, name) for name, file in held.items() if file.is_given)
+            if logger.folder.startswith(self.folder + os.sep) and any(map(logger.owns, given)):
+                held = self._moved_aside(held, os.path.relpath(logger.folder, self.folder))
+        return held
+
     def is_users(self, path: str, file: SyncedFile) -> bool:
         """Code and the command's config count even if they changed during training, since the user did that."""
         return file.is_given or path.endswith(_CODE) or os.path.realpath(path) in command.named_files()
@@ -84,6 +92,13 @@ class UserFolder(ArtifactSource):
         else:
             set_aside(path, aside, os.rename)
             os.replace(fetched, path)
+
+    def _moved_aside(self, held: dict[str, SyncedFile], taken: str) -> dict[str, SyncedFile]:
+        spare = (aside_name(taken, number) for number in itertools.count(1))
+        aside = next(each for each in spare if not any(name.startswith(each + os.sep) for name in held))
+        log.warning(printable(f"This attempt logs to {taken} of {self.folder}, so the earlier files go to {aside}."))
+        foreign = {name for name, file in held.items() if file.is_given and name.startswith(taken + os.sep)}
+        return {aside + name.removeprefix(taken) if name in foreign else name: file for name, file in held.items()}
 
     def _stays_on_machine(self, path: str) -> bool:
         """Of those that training has not written: a hidden one such as `.env`, and one that would not stay private."""

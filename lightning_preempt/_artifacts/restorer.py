@@ -101,7 +101,7 @@ class ArtifactRestorer:
         self.own_files = [name for source in self._sources.values() for name in source.own_files()]
         reconciled = {}
         for key, source in self._sources.items():
-            restored = self._restore_source(source, synced.get(key, {}))
+            restored = self._restore_source(source, source.making_way(synced.get(key, {})))
             kept[key] = {os.path.relpath(path, source.folder): file for path, file in restored.items()}
             if checkpoint and key in synced:
                 reconciled[key] = source.reconcile(checkpoint.state, restored), source.expected

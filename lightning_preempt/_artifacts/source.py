@@ -67,6 +67,10 @@ class ArtifactSource:
     def leaves_alone(self, path: str) -> bool:
         return False
 
+    def making_way(self, held: dict[str, SyncedFile]) -> dict[str, SyncedFile]:
+        """The stored files, under the names that they are to have in this attempt."""
+        return held
+
     def is_users(self, path: str, file: SyncedFile) -> bool:
         """Then the stored copy never replaces a local file."""
         return file.is_given

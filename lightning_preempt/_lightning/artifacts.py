@@ -78,11 +78,7 @@ class ModelCheckpointFiles(ArtifactSource):
         if not state:
             return None
         now, spare = top_k.reconciled(state, self._callback, restored, self._exists)
-        if lost := top_k.missing(top_k.moved(state, self._callback), self._exists):
-            log.warning(
-                f"ModelCheckpoint had written files that are not in the store: {listed(lost, separator=', ')}. It goes "
-                "on with the best of those that exist. Give a preemption more time, so that their upload can end."
-            )
+        self._warn_of_lost(state, outdated={path for path, file in restored.items() if file.is_given})
         self.expected -= set(map(os.path.abspath, spare))
         for path in spare:
             with suppress(OSError):  # ModelCheckpoint had deleted it, and would never do so again.
@@ -95,6 +91,16 @@ class ModelCheckpointFiles(ArtifactSource):
     def adapt(self, checkpoint: StateTree, reconciled: object) -> None:
         if reconciled:
             checkpoint["callbacks"][self._callback.state_key] = reconciled
+
+    def _warn_of_lost(self, state: StateTree, outdated: Collection[str]) -> None:
+        def is_as_written(path: str) -> bool:
+            return self._exists(path) and not holds_any(path, outdated)
+
+        if lost := top_k.missing(top_k.moved(state, self._callback), is_as_written):
+            log.warning(
+                f"ModelCheckpoint had written files that are not in the store: {listed(lost, separator=', ')}. It goes "
+                "on with the best of the older ones, which may have the same names. Give a preemption more time."
+            )
 
     def _exists(self, path: str) -> bool:
         return self.is_expected(path) or os.path.exists(path)

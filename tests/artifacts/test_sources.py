@@ -4,6 +4,7 @@ import csv
 import json
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 
 import lightning as L
@@ -235,3 +236,21 @@ def test_folder_over_the_limit_loses_its_largest_files_and_never_holds_the_store
     run = Script().launch(tmp_path / "store", sync_dirs=[tmp_path]).ok()
     assert run.output.count("Left out: the largest 1 file") == 1
     assert [path.read_text() for path in (tmp_path / "store" / JOB / "_files").iterdir()] == ["s"]
+
+
+def test_earlier_run_in_a_synced_folder_makes_way_for_the_logger(tmp_path):
+    def files(version):
+        folder = disk / "lightning_logs" / version
+        return {str(path.relative_to(folder)): path.read_bytes() for path in folder.rglob("*") if path.is_file()}
+
+    disk = tmp_path / "disk"
+    settings = {"logger": True, "enable_checkpointing": True, "default_root_dir": disk}
+    script = Script(callbacks=lambda: [ModelCheckpoint(save_last=True)], trainer=settings)
+    replace(script, seed=4).launch().ok()
+    earlier = files("version_0")
+    for stop in (kill_at(3), kill_at(7)):
+        script.launch(tmp_path / "store", stop, sync_dirs=[disk]).killed()
+        shutil.rmtree(disk)
+    assert script.launch(tmp_path / "store", sync_dirs=[disk]).ok()["start"] == 6
+    assert files("version_0.before-resume") == earlier
+    assert sorted(os.listdir(disk / "lightning_logs/version_0/checkpoints")) == ["epoch=2-step=12.ckpt", "last.ckpt"]

@@ -70,6 +70,18 @@ def test_without_time_for_the_files_the_best_are_those_that_exist(tmp_path, moni
     assert sorted(os.listdir(tmp_path / "second")) == ["step=10.ckpt", "step=12.ckpt"][-len(names) :]
 
 
+def test_older_file_of_the_same_name_does_not_pass_for_the_best(tmp_path):
+    def run(*callbacks, **options):
+        best = ModelCheckpoint(tmp_path / "disk", "best", "score", mode="max", every_n_train_steps=4)
+        script = Script(Scored, val=None, trainer={"enable_checkpointing": True, "max_steps": 9})
+        return script.launch(tmp_path / "store", best, *callbacks, every_n_train_steps=5, **options)
+
+    run(stop_with_files_held(threading.Event().wait), grace_period="2s").ends_with(143)
+    shutil.rmtree(tmp_path / "disk")
+    resumed = run().ok()
+    assert (resumed["start"], "not in the store: best.ckpt. " in resumed.output) == (8, True)
+
+
 def test_files_that_the_disk_has_kept_are_not_forgotten(tmp_path):
     launch(tmp_path, "disk", stop_with_files_held(threading.Event().wait), grace_period="3s").ends_with(143)
     resumed = launch(tmp_path, "disk").ok()
