@@ -7,6 +7,7 @@ from contextlib import closing
 from typing import Any
 
 from lightning_preempt._errors import ConfigurationError
+from lightning_preempt._state.code import is_installed
 
 Pairs = Generator[tuple[int, Any], None, None]
 
@@ -23,7 +24,8 @@ class Batches(Iterator[tuple[int, Any]]):
 
     def __iter__(self) -> Iterator[tuple[int, Any]]:
         caller = sys._getframe(1)
-        self.is_wrapped |= "CALL" in dis.opname[caller.f_code.co_code[caller.f_lasti]]
+        if not is_installed(caller.f_code):  # As a progress bar is. In the script, a `for` gets here without a call.
+            self.is_wrapped |= "CALL" in dis.opname[caller.f_code.co_code[caller.f_lasti]]
         return self._until_left()
 
     def __next__(self) -> tuple[int, Any]:

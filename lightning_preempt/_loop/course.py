@@ -41,7 +41,7 @@ _NOT_REACHED = (
 )
 _WRAPPED = (
     "loop.enumerate is wrapped, as by zip, islice or iter. After a resume, such a wrapper would count from 0 again. "
-    "Wrap the loader, as in loop.enumerate(zip(first, second)), or break at an index. A progress bar may stay."
+    "Wrap the loader, as in loop.enumerate(zip(first, second)), or break at an index. A bar such as tqdm may stay."
 )
 
 

@@ -1,13 +1,15 @@
 """The parts of a loop's state that no framework saves for it."""
 
 import copy
+import math
+from collections import OrderedDict, deque
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, TypedDict
 
 import numpy as np
 import torch
-from torch.utils._pytree import tree_leaves, tree_map
+from torch.utils._pytree import tree_map
 
 from lightning_preempt._io.keys import StateTree
 from lightning_preempt._loop.contents import Contents, saves_itself
@@ -22,8 +24,12 @@ from lightning_preempt._state.part import Caveat
 from lightning_preempt._state.settings import StartEffects
 from lightning_preempt._state.setups import SavedSetup, Setup
 from lightning_preempt._values.arrays import copy_on_host, is_array, size_in_bytes
+from lightning_preempt._values.types import Kind
+from lightning_preempt._values.walk import members, walk
 
 _ALIGNMENT_BYTES = 64
+_BYTES_FOR_AN_ITEM = 8 << 10  # These take as long to copy.
+_PLAIN_CONTAINERS = (dict, OrderedDict, list, tuple, deque)
 
 Schedules = tuple[list[list[StateTree]], list[StateTree]]  # Each optimizer's groups, and each scheduler's state.
 
@@ -190,8 +196,8 @@ class LoopValues:
     def copy_of_smallest(self, max_bytes: int) -> SavedValues:
         """Of as many as fit. Every checkpoint of the epoch will hold them a second time."""
         saved = self.capture()
-        sizes = {key: _bytes_in(each) for key, each in {**saved["arrays"], **saved["state_dicts"]}.items()}
-        room = max_bytes
+        sizes = {key: _cost(each, max_bytes) for key, each in {**saved["arrays"], **saved["state_dicts"]}.items()}
+        room = float(max_bytes)
         kept = {key for key in sorted(sizes, key=sizes.__getitem__) if (room := room - sizes[key]) >= 0}
         return {
             "arrays": {key: copy_on_host(each) for key, each in saved["arrays"].items() if key in kept},
@@ -199,6 +205,13 @@ class LoopValues:
             "state_dicts": {key: _copied(each) for key, each in saved["state_dicts"].items() if key in kept},
             "scaler": saved["scaler"],
         }
+
+    def rewind(self, earlier: SavedValues) -> None:
+        """Until `restore`. An object may be unable to load the state that it had before its first use."""
+        self.restore({**earlier, "state_dicts": {}})
+        for key, state_dict in earlier["state_dicts"].items():
+            with suppress(Exception):
+                self._contents.state[key].load_state_dict(copy.deepcopy(state_dict))
 
     def restore(self, saved: SavedValues) -> list[Caveat]:
         """Each gets a copy, since this runs more than once. An array that was replaced may be a view of the data."""
@@ -233,8 +246,14 @@ class LoopValues:
         }
 
 
-def _bytes_in(tree: object) -> int:
-    return sum(size_in_bytes(each) for each in tree_leaves(tree) if is_array(each))
+def _cost(tree: object, max_bytes: int) -> float:
+    """Of a copy, in bytes. It is infinite beyond `max_bytes`, and for more than plain values and arrays."""
+    cost = 0
+    for _, value, kind in walk(tree, lambda _, value, kind: members(value, kind, max_bytes // _BYTES_FOR_AN_ITEM)):
+        cost += _BYTES_FOR_AN_ITEM + (size_in_bytes(value) if kind is Kind.ARRAY else 0)
+        if cost > max_bytes or not (kind in (Kind.ATOM, Kind.ARRAY) or type(value) in _PLAIN_CONTAINERS):
+            return math.inf
+    return cost
 
 
 def _copied(tree: object) -> object:

@@ -165,7 +165,7 @@ class LoopTraining(Training):
     def epoch_inputs(self) -> dict[str, Input]:
         max_bytes = self.baseline.scope.bounds.kept_bytes
         return {
-            "values": Input.one_way(lambda: self._values.copy_of_smallest(max_bytes), self._values.restore),
+            "values": Input.one_way(lambda: self._values.copy_of_smallest(max_bytes), self._values.rewind),
             "schedules": Input.one_way(lambda: copy.deepcopy(self.optimizers.schedules()), self.optimizers.rewind),
         }
 

@@ -33,7 +33,11 @@ def is_scripts(value: object) -> bool:
     """A function that is no part of an installed package."""
     if type(value) is not types.FunctionType:
         return False
-    return not (_INSTALLED.search(value.__code__.co_filename) or _FRAMEWORKS.match(str(value.__module__)))
+    return not (is_installed(value.__code__) or _FRAMEWORKS.match(str(value.__module__)))
+
+
+def is_installed(code: types.CodeType) -> bool:
+    return bool(_INSTALLED.search(code.co_filename))
 
 
 def methods_of(owner: object, name: str) -> list[Any]:

@@ -5,7 +5,9 @@ import os
 import signal
 from collections import deque
 from contextlib import ExitStack, nullcontext
+from dataclasses import dataclass
 
+import click
 import lightning as L
 import numpy as np
 import torch
@@ -297,6 +299,36 @@ def preparing_epochs(run):
                 state["count"] += 0.1
                 train_one_epoch(run, model, optimizer, [(index, batch)])
     return model.state_dict(), state["count"], state["offset"], state["order"].tolist()
+
+
+@dataclass
+class Outcome:
+    loss: torch.Tensor
+
+
+class Latest:
+    """It cannot load the state that it begins with, and later holds a tensor that is part of a graph."""
+
+    outcome = None
+
+    def state_dict(self):
+        return {"outcome": self.outcome}
+
+    def load_state_dict(self, saved):
+        self.outcome = Outcome(saved["outcome"].loss.clone())
+
+
+def with_lazy_object(run):
+    model, train = make_model(), loader(16)
+    optimizer = torch.optim.Adam(model.parameters(), lr=0.02)
+    state = {"model": model, "optimizer": optimizer, "latest": Latest()}
+    with run.protect(state) as loop:
+        for _ in loop.epochs(3):
+            with click.progressbar(loop.enumerate(train), length=4) as bar:
+                for index, batch in bar:
+                    state["latest"].outcome = Outcome(loss_of(model, batch))
+                    train_one_epoch(run, model, optimizer, [(index, batch)])
+    return model.state_dict(), state["latest"].outcome.loss
 
 
 def with_rollouts(run):

@@ -17,7 +17,7 @@ STYLES = [
     *((script, 1) for script in [scripts.drawing, scripts.steps_as_epochs, scripts.endless, scripts.own_epochs]),
     *((script, 1) for script in [scripts.in_a_helper, scripts.loader_in_a_bar, scripts.zipped]),
     *((script, 1) for script in [scripts.shuffled_by_hand, scripts.leaving_bars, scripts.preparing_epochs]),
-    (scripts.with_rollouts, 1),
+    *((script, 1) for script in [scripts.with_rollouts, scripts.with_lazy_object]),
     (scripts.distributed, 3),
     (scripts.sharded, 2),
     pytest.param(scripts.with_fabric, 2, marks=pytest.mark.core),
