@@ -15,6 +15,7 @@ from lightning_preempt._lightning import launchers
 from lightning_preempt._lightning.private_api import check_lightning
 from lightning_preempt._lightning.strategies import adapter_for
 from lightning_preempt._lightning.training import Fit
+from lightning_preempt._lightning.workarounds import repeat_last_averaging
 from lightning_preempt._patches import Patches
 from lightning_preempt._session.session import Session
 from lightning_preempt._session.training import Boundary, BoundaryKind
@@ -120,6 +121,7 @@ class FitLoop:
         run()
         if not self._has_begun and self._fit.progress.boundary is BoundaryKind.END and self.session.has_to_end:
             self._trainer.fit_loop.on_run_start()
+            repeat_last_averaging(self._trainer)
             self._begin()
             self._trainer.fit_loop.on_run_end()
         if not self._has_begun:

@@ -58,6 +58,15 @@ def start_averaging(trainer: Trainer) -> None:
                 averaging.on_train_epoch_start(trainer, trainer.lightning_module)
 
 
+def repeat_last_averaging(trainer: Trainer) -> None:
+    """For a resume that runs only the hooks at the end. SWA's own undoes what it set up in the last epoch."""
+    with _in_epoch(trainer, trainer.current_epoch - 1):
+        start_averaging(trainer)
+        for averaging in callbacks_of_kind(trainer, "StochasticWeightAveraging"):
+            averaging.on_train_epoch_start(trainer, trainer.lightning_module)
+            averaging.on_train_epoch_end(trainer, trainer.lightning_module)
+
+
 def cancel_restart_logic(trainer: Trainer) -> None:
     fit_loop = trainer.fit_loop
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):
