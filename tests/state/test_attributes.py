@@ -125,6 +125,51 @@ def test_constants_of_the_relaunched_script_stay():
     assert sorted(outcome.put_back) == ["thing.config", "thing.slotted.count", "thing.steps", "thing.warm"]
 
 
+@pytest.mark.parametrize("cls", [dict, collections.OrderedDict])
+def test_order_of_a_dict_comes_back(cls):
+    def make():
+        tasks = [Thing(turns=0), Thing(turns=0), Thing(turns=0)]
+        return Thing(tasks=tasks, queue=cls(zip("abc", tasks, strict=True)))
+
+    def train(thing):
+        thing.queue["a"].turns += 1
+        if cls is dict:
+            thing.queue["a"] = thing.queue.pop("a")
+        else:
+            thing.queue.move_to_end("a")
+
+    _, restored, _ = resume(make, train)
+    assert [(key, each.turns) for key, each in restored.queue.items()] == [("b", 0), ("c", 0), ("a", 1)]
+    assert restored.queue["a"] is restored.tasks[0]
+
+
+def test_handle_that_comes_in_later_after_a_resume_costs_its_dict_nothing():
+    def step(thing):
+        thing.context.setdefault("lock", threading.Lock())
+        thing.context["count"] = thing.context.get("count", 0) + 1
+
+    saved = None
+    for _ in range(3):
+        state = watch(thing := Thing(context={}), is_resuming=saved is not None)
+        if saved:
+            state.restore(saved)
+        state.end_first_step()
+        step(thing)
+        saved = state.capture()
+    assert thing.context["count"] == 3
+
+
+@pytest.mark.parametrize("base", [torch.nn.Module, torch.utils.data.Dataset])
+def test_cached_property_is_state_only_in_a_module(base):
+    class Lazy(base):
+        @functools.cached_property
+        def projection(self):
+            return torch.randn(4)
+
+    trained, restored, _ = resume(Lazy, lambda thing: thing.projection)
+    assert torch.equal(restored.projection, trained.projection) == (base is torch.nn.Module)
+
+
 def test_what_is_shared_stays_shared_and_what_was_replaced_is_not_overwritten():
     def make():
         start, seen, stages = torch.ones(2), [], [Thing(n=1), Thing(n=2)]

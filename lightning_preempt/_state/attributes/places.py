@@ -141,7 +141,7 @@ class Comparison:
             if self._is_in_dataset and not first.has_changed and self._is_cache(place, mark, value):
                 self.caches.append(place)
                 value = ABSENT
-            elif first.has_changed or not mark.matches(value) or self._has_outgrown(place, mark, value):
+            elif first.has_changed or not mark.matches(value) or self._is_one_value(place, mark, value):
                 self.changed.append(place)
                 value = ABSENT
             elif mark.kind is Kind.HANDLE:
@@ -172,10 +172,17 @@ class Comparison:
             if mark.kind is Kind.GENERATOR:
                 self.generators[path] = found
 
-    def _has_outgrown(self, place: Place, mark: Mark, value: Any) -> bool:
-        is_searched_dict = mark.kind is Kind.MAPPING and mark.members is not None
-        is_table = place.path[-1] in TABLES_OF_MODULE
-        return is_searched_dict and not is_table and not is_searchable(value, self._scope.bounds.width)
+    def _is_one_value(self, place: Place, mark: Mark, value: Any) -> bool:
+        """Of a dict whose keys were followed one by one. It has outgrown that, or they are in another order."""
+        if mark.kind is not Kind.MAPPING or mark.members is None or place.path[-1] in TABLES_OF_MODULE:
+            return False
+        if not is_searchable(value, self._scope.bounds.width):
+            return True
+        # Only the keys that it began with: after a resume, one that was left out comes in later than it did.
+        began_with = [key for key, member in mark.members.items() if member.cls is not type(ABSENT)]
+        positions = {key: at for at, key in enumerate(began_with)}
+        order = [positions[key] for key, _ in members(value, Kind.MAPPING) if key in positions]
+        return order != sorted(order) and not place.is_structure
 
     def _is_cache(self, place: Place, mark: Mark, value: Any) -> bool:
         if not (issubclass(mark.cls, dict | set) and mark.is_same(value) and len(value) > mark.length):

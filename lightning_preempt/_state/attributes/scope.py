@@ -11,6 +11,7 @@ from typing import Any, NamedTuple
 import torch
 from torch.utils.data import DataLoader
 
+from lightning_preempt._state.code import is_scripts
 from lightning_preempt._state.module import WRAPPED, is_flat_parameter
 from lightning_preempt._values import dtensors
 from lightning_preempt._values.arrays import is_array
@@ -163,7 +164,9 @@ def _storage_address(tensor: torch.Tensor) -> int:
 @functools.lru_cache(maxsize=4096)
 def _skipped_names(cls: type, ignored: frozenset[str]) -> set[str]:
     defined = (item for base in cls.__mro__ for item in vars(base).items())
-    names = {name for name, value in defined if type(value) is functools.cached_property}
+    cached = {name: value.func for name, value in defined if type(value) is functools.cached_property}
+    # A script's module makes its random tensors and generators in this way, once it knows its device.
+    names = {name for name, make in cached.items() if not (issubclass(cls, torch.nn.Module) and is_scripts(make))}
     for base, machinery in _MACHINERY.items():
         if issubclass(cls, base):
             names |= machinery
