@@ -67,6 +67,16 @@ def repeat_last_averaging(trainer: Trainer) -> None:
             averaging.on_train_epoch_end(trainer, trainer.lightning_module)
 
 
+def drop_annealing_functions(checkpoint: dict[str, Any]) -> None:
+    """In older torch, SWALR's state holds one, which a safe load refuses. The relaunched script's has its own."""
+    of_callbacks = [
+        each.get("scheduler_state") for each in checkpoint.get("callbacks", {}).values() if type(each) is dict
+    ]
+    for state in (*checkpoint.get("lr_schedulers", ()), *of_callbacks):
+        if type(state) is dict and "anneal_epochs" in state:
+            state.pop("anneal_func", None)
+
+
 def cancel_restart_logic(trainer: Trainer) -> None:
     fit_loop = trainer.fit_loop
     for loop in (fit_loop, fit_loop.epoch_loop, fit_loop.epoch_loop.val_loop):

@@ -21,6 +21,14 @@ class Reporting(Model):
 
 
 @pytest.mark.core
+def test_resume_while_it_averages(tmp_path):
+    script = Script(callbacks=lambda: [StochasticWeightAveraging(0.01, 2)], trainer={"max_epochs": 4})
+    script.launch(tmp_path, kill_at(10)).killed()
+    resumed = script.launch(tmp_path).ok()
+    assert (resumed["start"], resumed["result"]) == (9, script.result())
+
+
+@pytest.mark.core
 @pytest.mark.parametrize(("has_batch_norm", "stops_at"), [(True, 99), (False, 99), (True, 10)])
 def test_resume_that_runs_only_the_hooks_at_the_end(tmp_path, has_batch_norm, stops_at):
     def callbacks():
