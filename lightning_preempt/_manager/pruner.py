@@ -162,12 +162,13 @@ class Pruner:
         self._job_as_listed.files.update({name: kept.files[name] for name in milestones})
         self._settled += milestones
         self._collect_chunks(set(self._spare_chunks))
-        earlier = [
+        # The fingerprints were listed after the job, so they may include those of this attempt's first saves.
+        unlisted = [
             name
             for name in self._earlier_fingerprints
             if newest.replaces(name) and name not in self._job_as_listed.files
         ]
-        self._delete_fingerprints({*(name for name in doomed if name not in kept.files), *earlier})
+        self._delete_fingerprints({*doomed, *unlisted} - kept.files.keys())
 
     def _list_doubtful(self) -> None:
         """The answer to a commit may have been lost. The previous attempt may yet commit, even what we have pruned."""

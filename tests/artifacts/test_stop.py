@@ -115,3 +115,16 @@ def test_pruning_that_hangs_costs_no_step(tmp_path):
     stop = At(7, lambda trainer: (wait_until(lambda: 6 in steps(tmp_path)), os.kill(os.getpid(), signal.SIGTERM)))
     Script().launch(tmp_path, hang, stop, every_n_train_steps=3, keep_last=1).ends_with(143)
     assert steps(tmp_path)[0] == 7
+
+
+def test_slow_listing_at_the_start_costs_no_kept_checkpoint_its_fingerprints(tmp_path):
+    def before():
+        def list_late(self, path, *rest):
+            if path.endswith("_fingerprints"):
+                wait_until(lambda: list(tmp_path.rglob("*-step1-rank0-step.json")))
+            return list_folder(self, path, *rest)
+
+        list_folder, Folder.list = Folder.list, list_late
+
+    Script(val=None, trainer={"max_steps": 4}).launch(tmp_path, keep_last=9, before=before).ok()
+    assert len(list(tmp_path.rglob("*-step1-rank0-*.json"))) == 2
