@@ -2,6 +2,7 @@
 
 import dis
 import sys
+import weakref
 from collections.abc import Callable, Generator, Iterator
 from contextlib import closing
 from typing import Any
@@ -17,7 +18,7 @@ class Batches(Iterator[tuple[int, Any]]):
 
     def __init__(self, run_pass: Callable[["Batches"], Pairs], start: int) -> None:
         self.is_wrapped = False  # By the likes of `zip` and `islice`, which would count from 0 again after a resume.
-        self._pairs = run_pass(self)
+        self._pairs = run_pass(weakref.proxy(self))  # With no cycle, the pass ends as soon as this is dropped.
         self._start = start
         self._is_running = False
         self._is_left = False

@@ -254,6 +254,8 @@ def leaving_bars(run):
     state = {"model": model, "optimizer": optimizer, "losses": deque(maxlen=2)}
     with run.protect(state) as loop:
         for _ in loop.epochs(3):
+            with torch.no_grad():
+                next(loop.enumerate(held_out))  # Nothing holds this one.
             bar = tqdm(loop.enumerate(train))
             for index, batch in bar:
                 train_one_epoch(run, model, optimizer, [(index, batch)])
