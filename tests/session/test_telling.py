@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, IterableDataset
 
 from lightning_preempt._waits import Wait
 from tests.cli.test_command import run
-from tests.support.internals import Folder, set_limits
+from tests.support.internals import Folder, set_limits, settle
 from tests.support.processes import Launch
 from tests.support.training import JOB, At, Samples, Script, kill_at
 from tests.support.waiting import wait_until
@@ -92,7 +92,7 @@ def test_first_save_gives_its_figures_once(tmp_path, monkeypatch):
 
 @pytest.mark.parametrize("is_preempted", [False, True])
 def test_metrics_hold_every_commit(tmp_path, is_preempted):
-    stop = [At(7, lambda _: os.kill(os.getpid(), signal.SIGTERM))] * is_preempted
+    stop = [At(7, lambda trainer: (settle(trainer), os.kill(os.getpid(), signal.SIGTERM)))] * is_preempted
     script = Script(trainer=lambda: {"logger": CSVLogger(tmp_path, "logs", 0)})
     script.launch(tmp_path / "store", *stop, keep_last=99).ends_with(143 * is_preempted)
     with open(tmp_path / "logs/version_0/metrics.csv") as file:
