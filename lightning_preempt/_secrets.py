@@ -23,7 +23,14 @@ _VALUE = re.compile(
     r"|^(hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-)[\w-]{16,}$|^A[KS]IA[A-Z0-9]{16}$|-----BEGIN [A-Z ]*PRIVATE KEY",
     re.IGNORECASE,
 )
+# Within longer text, only what no path or sentence looks like.
+_VALUE_WITHIN = re.compile(
+    r"(?:(?<![\w/-])|(?<=//))(?:hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-)[\w-]{0,200}[A-Za-z0-9]{20}"
+    r"|\bA[KS]IA[A-Z0-9]{16}\b|\bBearer [\w.~+/=-]{20}"
+)
+_OPTION_WITHIN = re.compile(r"(?<!\S)(?:--([\w.-]{1,80}) |([\w.-]{1,80})=)(?=([^\s$-]\S{7,}))")
 _SHORTEST_IN_ENVIRONMENT = 8
+_SHORTEST_WITHIN = 16
 _SHORTEST_REDACTED = 6
 _NAME_OF_OPTION = re.compile("key|secret|token|passw|credential|connection_string|sig", re.IGNORECASE)
 _OF_CLOUDS = ("AZURE_", "AWS_", "FSSPEC_")
@@ -46,6 +53,17 @@ def is_secret(name: str, text: str) -> bool:
         return True
     variables = os.environ.items() if len(text) >= _SHORTEST_IN_ENVIRONMENT else ()
     return any(value == text and _is_named_so(variable, text) for variable, value in variables)
+
+
+def holds_secret(name: str, text: str) -> bool:
+    """It is one, or has one within it, as a header, a command line or a connection string may."""
+    if is_secret(name, text) or _VALUE_WITHIN.search(text):
+        return True
+    if any(_is_named_so(option or key, value) for option, key, value in _OPTION_WITHIN.findall(text)):
+        return True
+    variables = os.environ.items() if len(text) > _SHORTEST_WITHIN else ()
+    within = ((variable, value) for variable, value in variables if len(value) >= _SHORTEST_WITHIN and value in text)
+    return any(itertools.starmap(_is_named_so, within))
 
 
 def redacted(text: str, storage_options: Mapping[str, object], known: Iterable[str] = ()) -> str:

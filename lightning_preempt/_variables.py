@@ -17,7 +17,8 @@ _READ_ELSEWHERE = ("job_id", "notices")  # Every callback reads these, and adds 
 _OF_KUBERNETES = re.compile(r"SERVICE_|PORT($|_)")  # It sets these for a service that has our name.
 _FLAGS = ("auto_resume", "sync_artifacts", "weights_only")
 _NUMBERS = ("every_n_train_steps", "keep_last", "keep_every_n_steps", "max_rollback_steps", "exit_code")
-_OPTIONAL = (*_NUMBERS, "name", "train_time_interval", "grace_period", "max_outage", "hang_timeout")
+_OPTIONAL = (*_NUMBERS, "name", "train_time_interval", "grace_period", "max_outage", "hang_timeout", "storage_options")
+_LISTS = ("sync_dirs", "include_state", "exclude_state")
 _TRUTH = {**dict.fromkeys(("true", "1", "yes", "on"), True), **dict.fromkeys(("false", "0", "no", "off"), False)}
 
 
@@ -43,6 +44,8 @@ def variable_of(argument: str) -> str:
 def _converted(argument: str, text: str) -> object:
     if argument in _OPTIONAL and text.lower() in ("none", "null"):
         return None
+    if argument in _LISTS and text.lower() in ("none", "null"):
+        return []
     if argument in _FLAGS:
         return _TRUTH.get(text.lower(), text)
     if argument == "sync_dirs":

@@ -9,7 +9,7 @@ from lightning.pytorch.loggers import CSVLogger, TensorBoardLogger
 from omegaconf import OmegaConf
 
 from lightning_preempt import load_checkpoint
-from lightning_preempt._secrets import is_secret
+from lightning_preempt._secrets import holds_secret
 from tests.support.processes import note
 from tests.support.training import JOB, Model, Script, kill_at
 
@@ -50,11 +50,20 @@ def holding(secret):
         ("data", "https://host/data.tar?sv=1&sig=made-up", True),
         ("data", "https://host/data.tar", False),
         ("note", "from-the-environment", True),
+        ("note", "log in with from-the-environment", True),
+        ("headers[0]", "Authorization: Bearer " + "a1" * 12, True),
+        ("command", "train.py --api_key made-up-1111 --epochs 3", True),
+        ("argv[1]", "--hub=hf_" + "a" * 30, True),
+        ("dsn", "host=db user=me password=made-up-1111", True),
+        ("repo", "https://ghp_" + "a" * 30 + "@example.invalid/model", True),
+        ("command", "train.py --api_key $KEY_FROM_SHELL --eos_token endoftext --use_auth_token --resume_here", False),
+        ("cache", "/data/hf_cache_0123456789abcdef01234567/sk-learn-baseline-experiments", False),
+        ("prompt", "Tell the Bearer of the secret: password protection matters", False),
     ],
 )
 def test_what_counts_as_a_secret(name, text, expected, monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", "from-the-environment")
-    assert is_secret(name, text) == expected
+    assert holds_secret(name, text) == expected
 
 
 @pytest.mark.core

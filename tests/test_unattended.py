@@ -123,11 +123,18 @@ def test_variables_give_what_the_arguments_would(variables, tmp_path):
     assert {**vars(found._settings), "callback": None} == {**vars(wanted._settings), "callback": None}
 
 
+@pytest.mark.parametrize("name", ["STORAGE_OPTIONS", "SYNC_DIRS", "EXCLUDE_STATE", "INCLUDE_STATE"])
+def test_none_is_no_value(variables, name):
+    variables(**{name: "none"})
+    assert not getattr(preempt_of(L.Trainer(logger=False))._settings, name.lower())
+
+
 @pytest.mark.parametrize(
     ("name", "value", "words"),
     [
         ("KEEP_LSAT", 5, "KEEP_LSAT is no argument of the callback. Did you mean LIGHTNING_PREEMPT_KEEP_LAST?"),
         ("KEEP_LAST", "many", "keep_last must be a whole number of at least 1, not 'many'. See LIGHTNING_PREEMPT_KEEP"),
+        ("DIRPATH", "none", "dirpath is the text 'none'"),
         ("AUTO_RESUME", "maybe", "auto_resume must be True or False"),
         ("TRAIN_TIME_INTERVAL", "1m", "not both"),
     ],

@@ -88,7 +88,13 @@ def _read_best(store: Store, scratch: Path, prefix: str | None, *, weights_only:
     newest = next(iter(inventory.candidates()), None)
     if not (newest and (best := newest.best)):
         raise CheckpointNotFoundError(
-            f"{store} has no best model. That takes a ModelCheckpoint with a monitor, whose files are synced."
+            f"{store} has no best model. That takes a ModelCheckpoint with a monitor, whose files are synced. If "
+            "ShardedCheckpointIO has written it as a folder, fetch that with `files`, and export it from there."
+        )
+    if best["score"] is None:
+        raise CheckpointNotFoundError(
+            f"{store} has no best model, since {printable(str(best['monitor']))} was never finite. `files` fetches "
+            "what ModelCheckpoint has written."
         )
     file = newest.synced[str(best["source"])][str(best["file"])]
     ChunkStore(inventory.job.store).fetch(file, str(scratch), os.replace, lambda size: None)

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
-from lightning_preempt._cli.inventory import Inventory
+from lightning_preempt._cli.inventory import Entry, Inventory
 from lightning_preempt._durations import format_duration
 from lightning_preempt._manager import liveness
 from lightning_preempt._processes import Process
@@ -86,9 +86,18 @@ def of_job(inventory: Inventory) -> tuple[Health, int]:
         found.append(AttemptRecords.read(job, attempt).health())
         if inventory.is_finished:
             found[-1].state = "finished"
+        elif last := next((each for each in inventory.entries if _has_ended_in_nan(each, attempt)), None):
+            message = f"It has ended at step {last.name.step} with weights that are NaN or infinite."
+            found[-1].state = "failed"
+            found[-1].error = ErrorRecord(outcome="failed", time=last.summary.get("time", 0), message=message)
     unknown = Health("finished" if inventory.is_finished else "unknown")
     latest = max(found, key=lambda each: (each.is_alive, each.last_sign or 0), default=unknown)
     return latest, sum(each["outcome"] == "refused" for each in errors)
+
+
+def _has_ended_in_nan(entry: Entry, attempt: Attempt) -> bool:
+    is_final = entry.name.attempt == attempt and bool(entry.summary.get("finished"))
+    return is_final and entry.state == "not finite" and not entry.is_set_aside
 
 
 def _attempt_of_interest(inventory: Inventory) -> Attempt | None:

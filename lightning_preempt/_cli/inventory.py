@@ -49,7 +49,7 @@ class ListedCheckpoint(NamedTuple):
     folder: Store
     sizes: dict[str, int]
     job: Job | None = None
-    chunks: Mapping[str, int] = {}  # Of that job.
+    chunks: Mapping[str, int] = {}  # Of that job, if it was listed.
 
 
 @dataclass
@@ -190,14 +190,16 @@ def find_checkpoints(store: Store) -> list[ListedCheckpoint]:
         for job, history, chunks in _jobs_among(keys, store).values()
         for name in history.committed
     ]
-    found += [
-        ListedCheckpoint(store / path if path else store, sizes)
-        for path, sizes in copies.items()
-        if _is_checkpoint(sizes)
-    ]
+    found += [_alone(store / path if path else store, sizes) for path, sizes in copies.items() if _is_checkpoint(sizes)]
     if not found:
         raise CheckpointNotFoundError(f"There is no committed checkpoint at or below {store}.")
     return found
+
+
+def _alone(folder: Store, sizes: dict[str, int]) -> ListedCheckpoint:
+    """The listing did not reach its job, if it lies in one."""
+    url = names.job_url_of(folder.url)
+    return ListedCheckpoint(folder, sizes, Job(Store.open(url, folder.storage_options)) if url else None)
 
 
 def _jobs_among(keys: Mapping[str, int], store: Store) -> dict[str, ListedJob]:

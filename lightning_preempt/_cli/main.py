@@ -1,6 +1,7 @@
 """The command line: arguments in, exit status out."""
 
 import inspect
+import os
 import signal
 import sys
 import time
@@ -151,7 +152,8 @@ def verify(store: Store, as_json: bool) -> None:
             click.echo(f"{'DAMAGED' if result['damage'] else 'ok':8}{printable(result['url'])}")
             for problem in result["damage"]:
                 click.echo(f"{'':8}{problem}")
-        click.echo(f"{counted(len(results), 'checkpoint')}, {display.size(total)} with their synced files.")
+        with_files = " with their synced files" * any(synced.values())
+        click.echo(f"{counted(len(results), 'checkpoint')}, {display.size(total)}{with_files}.")
     if any(result["damage"] for result in results):
         raise SystemExit(EXIT_DAMAGE)
 
@@ -176,7 +178,7 @@ def export(store: Store, out: Path, force: bool, runs_code: bool, as_json: bool,
     if selection["best"] and selection["step"] is not None:
         raise ConfigurationError("Give --best or --step, not both.")
     refuse_unexpanded(out.parent, "OUT")
-    if (out := out.expanduser()).exists() and not force:
+    if os.path.exists(out := out.expanduser()) and not force:
         raise ConfigurationError(f"{printable(str(out))} exists. Pass --force to replace it.")
     from lightning_preempt._cli import export as exporting
 

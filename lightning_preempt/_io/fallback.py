@@ -128,6 +128,11 @@ def load(store: Store, options: LoadOptions, fit: int | None = None) -> Checkpoi
             f"The weights of {store} are NaN or infinite at step {result.diverged[0].step}, its newest checkpoint. The "
             f"last finite one is of step {result.name.step}. To use that, give its URL: {result.checkpoint.folder}"
         )
+    if result.checkpoint and has_diverged(result.checkpoint.manifest.summary):
+        raise DamagedCheckpointError(
+            f"The weights of {store} are NaN or infinite, in every checkpoint that it has. To use the newest all the "
+            f"same, give its URL: {result.checkpoint.folder}"
+        )
     if result.checkpoint:
         return result.checkpoint
     if result.damaged:

@@ -184,7 +184,8 @@ class Committer:
     def _report_weights(self, name: CheckpointName, manifest: Manifest) -> None:
         last = self._last_summary
         if has_diverged(manifest.summary) and not has_diverged(last):
-            log.warning(f"Weights at step {name.step} are NaN or infinite. The last finite checkpoint is kept.")
+            kept = "The last finite checkpoint is kept." if last else "There is no earlier checkpoint."
+            log.warning(f"Weights at step {name.step} are NaN or infinite. {kept}")
         if last and manifest.is_finite and manifest.summary.get("bad_buffers", 0) > last.get("bad_buffers", 0):
             log.warning(
                 f"More buffers, such as batch-norm statistics, are NaN or infinite at step {name.step}. The last "

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from lightning_preempt._io.keys import StateTree
-from lightning_preempt._secrets import PLACEHOLDER, is_secret
+from lightning_preempt._secrets import PLACEHOLDER, holds_secret
 from lightning_preempt._values.objects import attributes_of, build, plain_base
 from lightning_preempt._values.types import Kind, kind_of
 from lightning_preempt._values.walk import Members, Path, members, walk
@@ -19,7 +19,7 @@ _MAX_WIDTH = 1000
 
 def secrets_in(hyperparameters: StateTree) -> dict[Path, str]:
     """Of a checkpoint, or of any dict with those keys."""
-    return {path: text for path, text in _texts(hyperparameters) if is_secret(spelled(path), text)}
+    return {path: text for path, text in _texts(hyperparameters) if holds_secret(spelled(path), text)}
 
 
 def hide_secrets(checkpoint: StateTree) -> None:

@@ -24,7 +24,7 @@ def refuse_unexpanded(
 ) -> None:
     """Unless a folder of just that name exists. Only for such a URL does this make a request."""
     text = os.path.expanduser(re.sub("(?i)^(file|local)://(localhost)?", "", os.fspath(location).strip()))
-    if NO_VALUE.fullmatch(text) and not os.path.exists(text):
+    if (NO_VALUE.fullmatch(text) or text == "none") and not os.path.exists(text):
         raise ConfigurationError(
             f"{argument} is the text {text!r}, and would become a folder of that name. Give a folder or a URL. For no "
             "value, a YAML file has null, without quotes."

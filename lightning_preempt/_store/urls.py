@@ -3,7 +3,7 @@
 import os
 import re
 from typing import NoReturn
-from urllib.parse import unquote, urlsplit
+from urllib.parse import unquote
 
 import psutil
 
@@ -17,6 +17,7 @@ _URL = re.compile(r"([A-Za-z][A-Za-z0-9+.-]+)://(.*)", re.DOTALL)
 _COLLAPSED = re.compile(rf"(?:^|/)({'|'.join([*CLOUDS, *_ALIASES, 'https?', 'azureml'])}):[/\\]+(.*)", re.IGNORECASE)
 _WITHOUT_COLON = re.compile(rf"({'|'.join([*CLOUDS, *_ALIASES])});?//(.*)", re.IGNORECASE | re.DOTALL)
 _AZURE_HOST = re.compile(r"([^.@]+)\.(?:blob|dfs)\.core\.windows\.net")
+_BUCKET = re.compile(r"([^\[\]]*@)?[^\[\]@:][^\[\]@]*")  # No brackets, as around a placeholder.
 _S3_HOST = re.compile(r"(?:(.+)\.)?s3(?:[.-][a-z0-9-]+)?\.amazonaws\.com")
 
 
@@ -95,7 +96,7 @@ def _refuse_misspelling(scheme: str, host: str, path: str, argument: str) -> Non
         right = f"{_ALIASES[scheme]}://{host.replace('.blob.', '.dfs.')}/{path}"
     elif web:
         _refuse(argument, "is a web address, which cannot be written or listed", "Use az://, gs://, s3:// or a folder")
-    elif cloud and not urlsplit(f"//{host}").hostname:
+    elif cloud and not _BUCKET.fullmatch(host):
         _refuse(argument, "names no bucket or container", f"Write {scheme}://BUCKET/{path}")
     else:
         return

@@ -12,6 +12,7 @@ import fsspec
 import pytest
 import torch
 from click.testing import CliRunner
+from lightning.pytorch.callbacks import ModelCheckpoint
 from omegaconf import OmegaConf
 from safetensors.torch import load_file
 
@@ -103,6 +104,32 @@ def test_copied_checkpoints_are_told_from_jobs(root, tmp_path):
     assert [result["damage"] for result in run("verify", copy, "--json")] == [[]]
     (copy / "manifest.json").unlink()
     assert "no committed checkpoint" in run("verify", copy, code=4)
+
+
+def best_by_loss(folder):
+    return {
+        "callbacks": lambda: [ModelCheckpoint(folder, monitor="val_loss")],
+        "trainer": {"enable_checkpointing": True},
+    }
+
+
+def test_verify_of_one_checkpoint_reads_its_synced_files(tmp_path):
+    Script(**best_by_loss(tmp_path / "best")).launch(tmp_path, keep_last=1).ok()
+    (newest,) = folders(tmp_path)
+    run("verify", newest)
+    flip(max((tmp_path / JOB / "_files").iterdir(), key=os.path.getsize))
+    assert "_files/" in run("verify", newest, code=1)
+
+
+def test_job_that_was_never_finite_has_failed_and_is_exported_only_by_its_checkpoints_url(tmp_path):
+    diverge = At(1, lambda trainer: trainer.lightning_module.head[1].weight.data.fill_(torch.nan))
+    job = Script(**best_by_loss(tmp_path / "best")).launch(tmp_path, diverge, every_n_train_steps=99).ok()
+    assert "There is no earlier checkpoint" in job.output
+    assert all(words in run("status", tmp_path / JOB) for words in ("failed, at step 12", "weights that are NaN"))
+    assert str(folders(tmp_path)[0]) in run("export", tmp_path / JOB, tmp_path / "out.ckpt", code=1)
+    assert "val_loss was never finite" in run("export", tmp_path / JOB, tmp_path / "out.ckpt", "--best", code=4)
+    run("export", folders(tmp_path)[0], tmp_path / "out.ckpt")
+    assert torch.load(tmp_path / "out.ckpt")["state_dict"]["head.1.weight"].isnan().all()
 
 
 def test_verify_names_each_damaged_file(root):

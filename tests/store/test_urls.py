@@ -40,6 +40,8 @@ def test_spelling_is_understood(typed, meant):
         (Path("gs://b/p"), "gs://b/p"),
         (Path("s3://b/p").absolute(), "s3://b/p"),
         ("s3:///p", "names no bucket"),
+        ("s3://[my-bucket]/p", "names no bucket"),
+        ("abfs://[container]@account.dfs.core.windows.net/p", "names no bucket"),
         ("s3://b/../p", "'..'"),
         ("simplecache::s3://b/p", "chained"),
         ("https://example.invalid/p", "web address"),
