@@ -89,7 +89,8 @@ def _agreement(step: int, results: Sequence[RankResult]) -> Verdict:
         return Verdict(
             "partial",
             f"The resume from step {step} is partial: {matches}, but {listed(missing, 20, ', ')} did not come back. "
-            "Keep such state in an attribute or save it in a hook, or name it in exclude_state= if it does not matter.",
+            "Keep such state in an attribute or in a loop's state, or save it in a hook. If it does not matter, "
+            "name it in exclude_state=.",
         )
     message = f"The resume from step {step} is verified: {matches}."
     if idle := next((finding.detail for finding in findings if finding.match is Match.NO_EFFECT), None):

@@ -77,8 +77,10 @@ class ModelCheckpointFiles(ArtifactSource):
         state = checkpoint.get("callbacks", {}).get(self._callback.state_key)
         if not state:
             return None
-        now, spare = top_k.reconciled(state, self._callback, restored, self._exists)
-        self._warn_of_lost(state, outdated={path for path, file in restored.items() if file.is_given})
+        moved = top_k.moved(state, self._callback)
+        top_k.copy_survivors(state, moved, self._exists)
+        now, spare = top_k.reconciled(moved, self._callback, restored, self._exists)
+        self._warn_of_lost(moved, outdated={path for path, file in restored.items() if file.is_given})
         self.expected -= set(map(os.path.abspath, spare))
         for path in spare:
             with suppress(OSError):  # ModelCheckpoint had deleted it, and would never do so again.
@@ -96,7 +98,7 @@ class ModelCheckpointFiles(ArtifactSource):
         def is_as_written(path: str) -> bool:
             return self._exists(path) and not holds_any(path, outdated)
 
-        if lost := top_k.missing(top_k.moved(state, self._callback), is_as_written):
+        if lost := top_k.missing(state, is_as_written):
             log.warning(
                 f"ModelCheckpoint had written files that are not in the store: {listed(lost, separator=', ')}. It goes "
                 "on with the best of the older ones, which may have the same names. Give a preemption more time."

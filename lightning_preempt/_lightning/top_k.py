@@ -29,6 +29,14 @@ def moved(state: Mapping[str, Any], callback: "ModelCheckpoint") -> dict[str, An
     return {**state, **{key: move(state[key]) for key in _PATHS}, "dirpath": now, "best_k_models": scores}
 
 
+def copy_survivors(before: Mapping[str, Any], now: Mapping[str, Any], exists: Callable[[str], bool]) -> None:
+    """To the new folder, where the disk has outlived the attempt."""
+    for old, new in zip(_named(before), _named(now), strict=True):
+        if os.path.isfile(old) and not (exists(new) or os.path.lexists(new)):
+            os.makedirs(os.path.dirname(new), exist_ok=True)
+            shutil.copy2(old, new)
+
+
 def reconciled(
     state: Mapping[str, Any],
     callback: "ModelCheckpoint",
@@ -39,11 +47,7 @@ def reconciled(
 
     Also returns those of them that are of no more use.
     """
-    now = moved(state, callback)
-    for old, new in zip(_named(state), _named(now), strict=True):
-        if os.path.isfile(old) and not (exists(new) or os.path.lexists(new)):  # The disk has survived.
-            os.makedirs(os.path.dirname(new), exist_ok=True)
-            shutil.copy2(old, new)
+    now = dict(state)
     folder = now["dirpath"]  # It may be relative, and then all paths of the state are.
     older = {
         _rebased(path, folder, folder): float(file.score)

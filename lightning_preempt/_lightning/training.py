@@ -102,8 +102,7 @@ class Fit(Training):
         with without_side_effects(self._trainer, self.model, self._script):
             checkpoint = self.model.local_state(self._ranks)
         hyperparameters.hide_secrets(checkpoint)
-        if self.settings.weights_only:
-            workarounds.drop_annealing_functions(checkpoint)
+        workarounds.drop_annealing_functions(checkpoint)
         return checkpoint
 
     def accept(self, checkpoint: StateTree, resume: Resume) -> None:

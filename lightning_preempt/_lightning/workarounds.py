@@ -14,6 +14,7 @@ from lightning_preempt._io.keys import KEY, StateTree
 from lightning_preempt._lightning.private_api import import_from
 from lightning_preempt._patches import Patches
 from lightning_preempt._state.repeat import Input
+from lightning_preempt._state.schedules import storable
 
 
 def counters_of(trainer: Trainer) -> dict[str, Input]:
@@ -67,14 +68,12 @@ def repeat_last_averaging(trainer: Trainer) -> None:
             averaging.on_train_epoch_end(trainer, trainer.lightning_module)
 
 
-def drop_annealing_functions(checkpoint: dict[str, Any]) -> None:
-    """In older torch, SWALR's state holds one, which a safe load refuses. The relaunched script's has its own."""
-    of_callbacks = [
-        each.get("scheduler_state") for each in checkpoint.get("callbacks", {}).values() if type(each) is dict
-    ]
-    for state in (*checkpoint.get("lr_schedulers", ()), *of_callbacks):
-        if type(state) is dict and "anneal_epochs" in state:
-            state.pop("anneal_func", None)
+def drop_annealing_functions(checkpoint: StateTree) -> None:
+    if "lr_schedulers" in checkpoint:
+        checkpoint["lr_schedulers"] = list(map(storable, checkpoint["lr_schedulers"]))
+    for state in checkpoint.get("callbacks", {}).values():
+        if type(state) is dict and state.get("scheduler_state") and "n_averaged" in state:
+            state["scheduler_state"] = storable(state["scheduler_state"])
 
 
 def cancel_restart_logic(trainer: Trainer) -> None:

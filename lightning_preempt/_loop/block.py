@@ -6,6 +6,7 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
+from lightning_preempt._loop.variables import Variables
 from lightning_preempt._state.code import Code, describe_code, is_scripts, lines_of_block
 from lightning_preempt._state.description import Description, describe_constants, name_of_code
 from lightning_preempt._values.digest import digest
@@ -19,6 +20,7 @@ class Block(NamedTuple):
     objects: dict[str, object]  # That it names, such as `loader` or `self.loader`.
     iterated: set[str]  # The words on the lines that begin its loops.
     in_scope: dict[str, object]  # All variables, and those objects.
+    variables: Variables  # As they change.
 
 
 def read_callers_block() -> Block:
@@ -40,7 +42,7 @@ def read_callers_block() -> Block:
     method: Description = {name_of_code("the loop"): f"{digest([ascii(body), called.digest]):016x}"[:8]}
     method.update(describe_constants(Code("", words - iterated, read)))
     objects = _with_members(read, words | iterated)
-    return Block(method, objects, iterated, {**variables, **objects})
+    return Block(method, objects, iterated, {**variables, **objects}, Variables(frame, _words(body) | iterated))
 
 
 def _is_ours(frame: types.FrameType) -> bool:

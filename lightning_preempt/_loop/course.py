@@ -63,6 +63,7 @@ class Course:
         self._witness: Witness | None = None
         with ExitStack() as on_failure:
             on_failure.enter_context(self._patches)
+            self._patches.callback(block.variables.close)
             rank, size = rank_and_size()
             contents = Contents(state, rank, size)
             self._ranks = Ranks.join(None, contents.device) if size > 1 else Ranks()

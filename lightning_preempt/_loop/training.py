@@ -14,8 +14,9 @@ from lightning_preempt._io.reader import Templates
 from lightning_preempt._loop.block import Block
 from lightning_preempt._loop.contents import Contents
 from lightning_preempt._loop.data import LoopData
-from lightning_preempt._loop.parts import LoopModules, LoopOptimizers, LoopValues
+from lightning_preempt._loop.optimizers import LoopModules, LoopOptimizers
 from lightning_preempt._loop.steps import LoopRecorder, StepCounter
+from lightning_preempt._loop.values import LoopValues
 from lightning_preempt._patches import Patches
 from lightning_preempt._ranks.ranks import Ranks
 from lightning_preempt._session.training import Outline, Resume, Training
@@ -169,6 +170,9 @@ class LoopTraining(Training):
             "schedules": Input.one_way(lambda: copy.deepcopy(self.optimizers.schedules()), self.optimizers.rewind),
         }
 
+    def variables(self) -> dict[str, object]:
+        return self._block.variables.carried()
+
     def secrets(self) -> list[str]:
         return list(hyperparameters.secrets_in({hyperparameters.KEYS[0]: self._plain_values()}).values())
 
@@ -180,7 +184,7 @@ class LoopTraining(Training):
             "epoch": self.epoch,
             "state_dict": contents.module.state_dict(),
             "optimizer_states": list(map(optimizers.local_state, contents.optimizers())),
-            "lr_schedulers": [each.state_dict() for each in contents.schedulers.values()],
+            "lr_schedulers": self.optimizers.schedules()[1],
             "state": {key: each for key, each in contents.state.items() if type(each) in (bool, int, float)},
         }
 

@@ -29,6 +29,8 @@ from lightning_preempt._state.repeat import Input, Record, repeatable
 from lightning_preempt._state.weights import WeightState
 from lightning_preempt._values.generators import GeneratorStates, capture_device, reseed, restore_device
 
+_TIES = "the ties between weights"
+
 
 class Report(NamedTuple):
     """What the user is to hear of a restore."""
@@ -128,7 +130,7 @@ class TrainingState:
         self._baseline.after_start = True
         objects = self.training.objects()
         objects.accept(place for place in objects.changes() if place.key not in before and not place.mark.has_changed)
-        self._hidden = HiddenState(objects)
+        self._hidden = HiddenState(objects, lambda: {**self.training.variables(), _TIES: self._weights.ties()})
 
     @contextmanager
     def starting_epoch(self) -> Iterator[None]:

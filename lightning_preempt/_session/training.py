@@ -167,6 +167,10 @@ class Training(abc.ABC):
         """What else the start of an epoch is to see again, beside attributes, generators and the optimizers' layout."""
         return {}
 
+    def variables(self) -> dict[str, object]:
+        """Those of a loop written by hand, as they stand. They do not come back, so the check compares them."""
+        return {}
+
     def artifact_sources(self) -> dict[str, ArtifactSource]:
         return {}
 

@@ -1,14 +1,17 @@
-"""State that a resume cannot put back: the globals, closures and class attributes that the script's own code uses.
+"""State that a resume cannot put back: the script's globals, closures and class attributes, and a loop's variables.
 
 Only digests are stored, so that the check of a resume can name what did not come back.
 """
 
 import functools
 import itertools
+import time
 import types
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import suppress
 from typing import Any
+
+import torch
 
 from lightning_preempt._state.attributes import rules
 from lightning_preempt._state.attributes.baseline import Baseline
@@ -24,45 +27,63 @@ from lightning_preempt._values.walk import members, walk
 Digests = dict[str, int]  # By the name that the log uses.
 _Reader = Callable[[], Any]
 
+_BEGAN = time.perf_counter()
 _MAX_VARIABLES = 500
 _MAX_VALUES = 100  # Within each.
 
 
 class HiddenState:
-    """Make it when the start hooks have run. What the rules would leave of an attribute does not count here either."""
+    """Make it when the start hooks have run. What the rules would leave of an attribute does not count here either.
 
-    def __init__(self, objects: ObjectState) -> None:
+    `further` gives more values by name, as they stand.
+    """
+
+    def __init__(self, objects: ObjectState, further: Callable[[], dict[str, object]]) -> None:
         self._baseline = objects.baseline
-        variables = (item for item in _variables(objects) if not objects.baseline.scope.is_excluded([item[0]]))
+        self._further = further
+        variables = (item for item in _variables(objects, further()) if self._is_wanted(item[0]))
         self._readers = dict(itertools.islice(variables, _MAX_VARIABLES))
-        self._at_start = {name: self._digest(read()) for name, read in self._readers.items()}
-        self._began_unset = {name for name, read in self._readers.items() if rules.is_unset(read())}
-        self._caches = {name: len(held) for name, read in self._readers.items() if type(held := read()) in (dict, set)}
+        values = self._values()
+        self._at_start = {name: self._digest(value) for name, value in values.items()}
+        self._began_unset = {name for name, value in values.items() if rules.is_unset(value)}
+        self._caches = {name: len(value) for name, value in values.items() if type(value) in (dict, set)}
         self._latches: dict[str, object] = {}
 
     def end_first_step(self) -> None:
-        self._latches = {name: self._readers[name]() for name in self._began_unset}
+        scalars = ((name, value) for name, value in self._values().items() if kind_of(value) is Kind.ATOM)
+        self._latches = {name: value for name, value in scalars if name in self._began_unset}
 
     def capture(self) -> Digests:
         """Of those that training has changed."""
-        now = {name: self._digest(read()) for name, read in self._readers.items() if self._counts(name, read())}
-        return {name: value for name, value in now.items() if value is not None and value != self._at_start[name]}
+        now = {name: self._digest(value) for name, value in self._values().items() if self._counts(name, value)}
+        return {name: value for name, value in now.items() if value is not None and value != self._at_start.get(name)}
 
     def missing(self, saved: Digests) -> list[str]:
-        return [name for name, read in self._readers.items() if name in saved and saved[name] != self._digest(read())]
+        return [name for name, value in self._values().items() if name in saved and saved[name] != self._digest(value)]
+
+    def _values(self) -> dict[str, Any]:
+        further = {name: value for name, value in self._further().items() if self._is_wanted(name)}
+        return {name: read() for name, read in self._readers.items()} | further
+
+    def _is_wanted(self, name: str) -> bool:
+        return not self._baseline.scope.is_excluded([name])
 
     def _counts(self, name: str, value: Any) -> bool:
-        is_latch = name in self._latches and kind_of(value) is Kind.ATOM and self._latches[name] is value
+        is_latch = name in self._latches and self._latches[name] is value
         is_cache = name in self._caches and type(value) in (dict, set) and len(value) > self._caches[name]
-        return not (is_latch or is_cache or type(value) is bool or is_text(value) or rules.is_clock_reading(value))
+        is_time = rules.is_clock_reading(value) or (type(value) is float and _BEGAN <= value <= time.perf_counter())
+        return not (is_latch or is_cache or is_time or type(value) is bool or is_text(value) or value is ABSENT)
 
     def _digest(self, value: object) -> int | None:
         with suppress(Exception):
             kind = kind_of(value)
             if kind is Kind.GENERATOR:
                 return digest(generators.get_state(value))
-            if kind is not Kind.HANDLE and not _leads_to_searched(value, self._baseline):
-                return digest(value, sampled=True, most=_MAX_VALUES)
+            if kind is Kind.HANDLE or _leads_to_searched(value, self._baseline):
+                return None
+            if isinstance(value, torch.nn.Module):  # Its weights lie too deep for a digest of its attributes.
+                value = [*value.parameters(), *value.buffers(), value]
+            return digest(value, sampled=True, most=_MAX_VALUES)
         return None
 
 
@@ -74,14 +95,14 @@ def _leads_to_searched(value: object, baseline: Baseline) -> bool:
     )
 
 
-def _variables(objects: ObjectState) -> Iterator[tuple[str, _Reader]]:
+def _variables(objects: ObjectState, further: dict[str, object]) -> Iterator[tuple[str, _Reader]]:
     functions, classes = objects.code()
     for cls in sorted(classes, key=lambda cls: cls.__qualname__):
         methods = {name: each for name, each in vars(cls).items() if is_scripts(each)}
         functions.update({f"{cls.__name__}.{name}": method for name, method in methods.items()})
         for name in {name for method in methods.values() for name in _names_in(method.__code__)} & vars(cls).keys():
             yield from _if_data(f"{cls.__name__}.{name}", functools.partial(vars(cls).get, name, ABSENT))
-    waiting = [(owner, function) for owner, function in functions.items() if is_scripts(function)]
+    waiting = [(owner, function) for owner, function in (functions | further).items() if is_scripts(function)]
     seen = {function for _, function in waiting}
     for owner, function in waiting:  # It grows by the functions that these call.
         for name, read in _used_by(function, owner):

@@ -61,6 +61,12 @@ def steps_in(state: Mapping[str, Any]) -> int | None:
     return int(count) if isinstance(count, int | float) else None
 
 
+def storable(state: Any) -> Any:
+    """In older torch, SWALR's state holds a function, which a safe load refuses. The relaunched script has its own."""
+    is_of_averaging = type(state) is dict and "anneal_epochs" in state
+    return {key: each for key, each in state.items() if key != "anneal_func"} if is_of_averaging else state
+
+
 def scale_rates(optimizer: Optimizer, schedulers: Sequence[object], factors: Mapping[int, float]) -> None:
     """Of the groups with these indices, now and in all that is left of their schedules."""
     for index, factor in factors.items():

@@ -7,6 +7,7 @@ from typing import Any, Protocol
 import torch
 from torch.nn.parameter import is_lazy
 from torch.nn.utils.prune import BasePruningMethod
+from torch.nn.utils.weight_norm import WeightNorm
 
 from lightning_preempt._errors import IncompatibleCheckpointError
 from lightning_preempt._io import fragments
@@ -15,6 +16,7 @@ from lightning_preempt._state.module import plain_name
 from lightning_preempt._state.part import Caveat
 from lightning_preempt._values import dtensors
 from lightning_preempt._values.arrays import array_bytes, is_array
+from lightning_preempt._values.digest import digest
 
 Weights = dict[str, torch.Tensor]
 Shapes = dict[str, list[int] | None]
@@ -50,6 +52,13 @@ class WeightState:
         first = self._first_shapes
         now = shapes_of(self._model.weights())
         return {name: now.get(name) for name in {**first, **now} if first.get(name) != now.get(name)}
+
+    def ties(self) -> int:
+        """A digest of which weights share their memory. A resume copies by value, so it makes no tie."""
+        first_names: dict[int, str] = {}
+        dense = ((name, dtensors.local(each)) for name, each in self._model.weights().items() if is_array(each))
+        tied = ((name, first_names.setdefault(each.data_ptr(), name)) for name, each in dense if each.numel())
+        return digest(ascii(sorted(pair for pair in tied if pair[0] != pair[1])))
 
     def missing_from(self, state_dict: Mapping[str, object], restructured: Shapes) -> Weights:
         """Those that a save hook has changed in the state_dict, and new ones that it has left out."""
@@ -144,8 +153,8 @@ def put_back(module: torch.nn.Module, saved: Weights) -> None:
             copy_into(live[name], tensor)
     for child in module.modules():
         for hook in child._forward_pre_hooks.values():
-            if isinstance(hook, BasePruningMethod):
-                hook(child, None)  # Computes the pruned weight, which a hook may read before any forward pass.
+            if isinstance(hook, BasePruningMethod | WeightNorm):
+                hook(child, None)  # Computes the weight, which a hook may read before any forward pass.
 
 
 def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:

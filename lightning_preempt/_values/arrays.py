@@ -6,6 +6,7 @@ from typing import Any
 
 import numpy as np
 import torch
+import xxhash
 from numpy.typing import NDArray
 
 from lightning_preempt._values import dtensors
@@ -104,9 +105,21 @@ def overwrite(array: Any, contents: Any) -> None:
 
 def array_bytes(array: Any) -> bytes:
     if isinstance(array, torch.Tensor):
-        dense = as_integers(dtensors.local(array).detach().resolve_conj().resolve_neg()).cpu().contiguous()
+        dense = _dense_on_host(array)
         return bytes(memory_of(dense))
     return np.ndarray.tobytes(array)
+
+
+def checksum(array: Any) -> int:
+    """Without a copy, where the array lies in one piece on the host."""
+    if isinstance(array, torch.Tensor):
+        dense = _dense_on_host(array)
+        return xxhash.xxh3_64_intdigest(memory_of(dense))
+    return xxhash.xxh3_64_intdigest(np.ascontiguousarray(array).reshape(-1).view(np.uint8).data)
+
+
+def _dense_on_host(tensor: torch.Tensor) -> torch.Tensor:
+    return as_integers(dtensors.local(tensor).detach().resolve_conj().resolve_neg()).cpu().contiguous()
 
 
 def sample(array: Any) -> Any:

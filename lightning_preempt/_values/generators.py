@@ -70,7 +70,8 @@ def get_state(source: Any) -> object:
     if source is np.random or isinstance(source, np.random.RandomState):
         return source.get_state(legacy=False)
     if isinstance(source, np.random.Generator):
-        return source.bit_generator.state
+        spawned = getattr(_seeds_of(source), "n_children_spawned", 0)
+        return {**source.bit_generator.state, **({"spawned": spawned} if spawned else {})}
     return None
 
 
@@ -81,8 +82,15 @@ def set_state(source: Any, state: Any) -> None:
         source.setstate((state[0], tuple(array.array("I", state[1])), state[2]))
     elif isinstance(source, np.random.Generator):
         source.bit_generator.state = state
+        if "spawned" in state and (seeds := _seeds_of(source)):
+            seeds.spawn(max(0, state["spawned"] - seeds.n_children_spawned))  # The count cannot be set.
     else:
         source.set_state(state)
+
+
+def _seeds_of(generator: np.random.Generator) -> Any:
+    """What its `spawn` draws on, from NumPy 1.25."""
+    return getattr(generator.bit_generator, "seed_seq", None)
 
 
 def is_seeded() -> bool:

@@ -12,6 +12,10 @@ from typing import Any, TypeVar
 
 import torch
 import torch.nn.utils.prune
+from torch.nn.utils.spectral_norm import SpectralNorm
+from torch.nn.utils.weight_norm import WeightNorm
+
+from lightning_preempt._values import metrics
 
 T = TypeVar("T")
 Contents = list[Any] | int | float | str | None  # What an object holds as a container, a number or a text.
@@ -149,6 +153,7 @@ def _related_classes(classes: Iterable[type]) -> Iterable[type]:
 
 
 def _torch_classes() -> Iterable[type]:
-    """Layers, optimizers and schedulers, which training may add."""
+    """Layers, their hooks, metrics, optimizers and schedulers, which training may add."""
     for module in (torch.nn, torch.nn.utils.prune, torch.optim, torch.optim.lr_scheduler):
         yield from (value for value in vars(module).values() if isinstance(value, type))
+    yield from (SpectralNorm, WeightNorm, *metrics.classes())

@@ -46,7 +46,8 @@ class Run:
         self.plain = Unprotected(options.get("max_steps"))
         if not self.store:
             return nullcontext(self.plain)
-        self.loop = PreemptLoop(self.store, state, **{"job_id": JOB, "every_n_train_steps": 1, **options})
+        defaults = {"job_id": JOB, "every_n_train_steps": 1, "exclude_state": ["run"]}  # It counts its own steps.
+        self.loop = PreemptLoop(self.store, state, **{**defaults, **options})
         return self.loop
 
     def stepped(self, *seen):

@@ -8,7 +8,7 @@ import torch
 
 from tests.loop import scripts
 from tests.loop.scripts import launch
-from tests.support.training import Samples, steps
+from tests.support.training import Samples, loader, steps
 
 STYLES = [
     pytest.param(scripts.tutorial, 1, marks=pytest.mark.core),
@@ -77,6 +77,25 @@ def test_more_epochs_go_on_exactly_and_fewer_are_refused(tmp_path):
     run = launch(with_epochs(3), 1, tmp_path).ok()
     assert (first_step(run), run["result"]) == (9, launch(with_epochs(3)).ok()["result"])
     launch(with_epochs(1), 1, tmp_path).refused("the number of epochs was 3 and is 1")
+
+
+@pytest.mark.core
+def test_annealing_of_averaged_weights_resumes(tmp_path):
+    """In older torch, its state holds a function."""
+
+    def script(run):
+        model = scripts.make_model()
+        optimizer = torch.optim.SGD(model.parameters(), 0.1)
+        schedule = torch.optim.swa_utils.SWALR(optimizer, 0.01, anneal_epochs=3)
+        with run.protect({"model": model, "optimizer": optimizer, "schedule": schedule}) as loop:
+            for _ in loop.epochs(3):
+                scripts.train_one_epoch(run, model, optimizer, loop.enumerate(loader()))
+                schedule.step()
+        return model.state_dict()
+
+    launch(script, 1, tmp_path, 7).killed()
+    run = launch(script, 1, tmp_path).ok()
+    assert (first_step(run), run["result"]) == (7, launch(script).ok()["result"])
 
 
 def test_longer_range_goes_on_exactly(tmp_path):

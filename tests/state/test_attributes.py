@@ -211,6 +211,21 @@ def test_large_data_that_has_not_changed_is_not_stored():
     assert saved["values"] == saved["lost"] == []
 
 
+@pytest.mark.parametrize("zeros", [torch.zeros, np.zeros])
+def test_one_changed_item_of_an_array_that_fits_the_budget_is_seen(zeros):
+    def train(thing):
+        thing.bank[1] = thing.small[1] = 1
+
+    _, restored, _ = resume(lambda: Thing(bank=zeros(5_000_000), small=zeros(500_000)), train)
+    assert (restored.bank.sum(), restored.small.sum()) == (1, 1)
+
+
+@pytest.mark.skipif(not hasattr(np.random.Generator, "spawn"), reason="It came with NumPy 1.25")
+def test_generator_goes_on_with_the_children_that_it_has_not_spawned():
+    trained, restored, _ = resume(lambda: Thing(chance=np.random.default_rng(1)), lambda thing: thing.chance.spawn(3))
+    assert restored.chance.spawn(1)[0].random() == trained.chance.spawn(1)[0].random()
+
+
 def test_handle_is_left_with_its_flag_and_the_rest_comes_back():
     def train(thing):
         thing.file, thing.is_open, thing.steps = open(os.devnull), True, 5  # noqa: SIM115

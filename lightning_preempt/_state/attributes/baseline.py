@@ -14,7 +14,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 
 from lightning_preempt._state.attributes.backup import Contents
 from lightning_preempt._state.attributes.scope import (
@@ -26,7 +25,15 @@ from lightning_preempt._state.attributes.scope import (
     unwrapped,
 )
 from lightning_preempt._state.attributes.texts import is_text
-from lightning_preempt._values.arrays import SAMPLES, array_bytes, dense_parts, is_mapped, sample, size_in_bytes
+from lightning_preempt._values.arrays import (
+    SAMPLES,
+    array_bytes,
+    checksum,
+    dense_parts,
+    is_mapped,
+    sample,
+    size_in_bytes,
+)
 from lightning_preempt._values.digest import digest
 from lightning_preempt._values.objects import contents_of
 from lightning_preempt._values.types import Kind, kind_of
@@ -58,7 +65,7 @@ class Mark:
 
     @property
     def is_weight(self) -> bool:
-        return self.summarize is _shape_of_weight
+        return self.summarize is _form_of_weight
 
     def is_same(self, value: object) -> bool:
         return self.target() is value if self.target else id(value) == self.address and type(value) is self.cls
@@ -134,7 +141,7 @@ class Baseline:
         bounds = self.scope.bounds
         self._values_left = bounds.values
         self._items_left = 2 * bounds.items
-        self._bytes_left = bounds.read_bytes
+        self._bytes_left = {False: bounds.read_bytes, True: bounds.kept_bytes * bounds.reads_large_arrays}
         self._queue = deque[tuple[Attributes, object, int]]()
         known = self.attributes_of(value)
         if again and known is not None:
@@ -166,7 +173,7 @@ class Baseline:
                     self.starting_texts.append(value)
                 return mark_of_atom(value)
             if self.scope.is_weight(value):
-                return _new(Kind.HANDLE, value, _is_tensor if torch.nn.parameter.is_lazy(value) else _shape_of_weight)
+                return _new(Kind.HANDLE, value, _is_tensor if torch.nn.parameter.is_lazy(value) else _form_of_weight)
             mark = self._mark_of_kind(value, kind, depth, is_table)
             if self._with_originals is not None:
                 self._with_originals.append(mark)
@@ -202,10 +209,11 @@ class Baseline:
         size = size_in_bytes(value)
         if is_mapped(value) or not (bounds.reads_large_arrays or getattr(value, "is_cpu", True)):
             return _new(Kind.ARRAY, value, _form)
-        if size <= min(bounds.array_bytes, self._bytes_left):
-            self._bytes_left -= size
-            return _new(Kind.ARRAY, value, _whole)
+        is_large = size > bounds.array_bytes
         is_constant = isinstance(value, np.ndarray) and not value.flags.writeable
+        if size <= self._bytes_left[is_large] and not (is_large and is_constant):
+            self._bytes_left[is_large] -= size
+            return _new(Kind.ARRAY, value, _whole)
         return _new(Kind.ARRAY, value, _sample if bounds.reads_large_arrays and not is_constant else _form)
 
     def _mark_of_container(self, value: Any, kind: Kind, depth: int, is_table: bool) -> Mark:
@@ -296,9 +304,12 @@ def _is_tensor(value: object) -> object:
     return isinstance(value, torch.Tensor)
 
 
-def _shape_of_weight(tensor: torch.Tensor) -> object:
+def _form_of_weight(tensor: object) -> object:
     """Its contents are in the state_dict. Under ZeRO stage 3, a parameter is empty except while it is used."""
-    return isinstance(tensor, torch.Tensor) and tuple(getattr(tensor, "ds_shape", tensor.shape))
+    if not isinstance(tensor, torch.Tensor):
+        return None
+    is_parameter = isinstance(tensor, torch.nn.Parameter)  # Its dtype belongs to the precision that the script has set.
+    return tuple(getattr(tensor, "ds_shape", tensor.shape)), None if is_parameter else tensor.dtype
 
 
 def _form(value: Any) -> object:
@@ -306,7 +317,7 @@ def _form(value: Any) -> object:
 
 
 def _whole(value: Any) -> object:
-    return [(part.dtype, tuple(part.shape), xxhash.xxh3_64_intdigest(array_bytes(part))) for part in dense_parts(value)]
+    return [(part.dtype, tuple(part.shape), checksum(part)) for part in dense_parts(value)]
 
 
 def _sample(value: Any) -> object:

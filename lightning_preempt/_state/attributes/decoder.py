@@ -15,7 +15,7 @@ from lightning_preempt._state.attributes.baseline import Baseline, Mark
 from lightning_preempt._state.attributes.nodes import CannotKeep, Node
 from lightning_preempt._state.attributes.scope import ABSENT, Path, unwrapped
 from lightning_preempt._state.attributes.texts import digest_of_text, is_text, known_texts
-from lightning_preempt._values import generators
+from lightning_preempt._values import generators, metrics
 from lightning_preempt._values.arrays import (
     array_bytes,
     is_array,
@@ -70,6 +70,8 @@ class Decoder:
                 return _required(getattr(self._class(parts[0], live), "__members__", {}).get(parts[1]), parts[0])
             case "class":
                 return self._class(parts[0], ABSENT)
+            case "function":
+                return _required(metrics.function_named(parts[0]), "function")
             case "path" | "again":
                 found = _required(self._find(tuple(parts[0])) if tag == "path" else self._made.get(parts[0]), "object")
                 return live if unwrapped(live) is found else found
@@ -106,7 +108,7 @@ class Decoder:
 
     def _weight(self, live: Any, in_place: bool, shape: list[int], dtype: torch.dtype, is_parameter: bool) -> object:
         """Its contents follow with the state_dict."""
-        if isinstance(live, torch.Tensor) and list(live.shape) == shape:
+        if isinstance(live, torch.Tensor) and list(live.shape) == shape and (is_parameter or live.dtype == dtype):
             return live
         zeros = torch.zeros(shape, dtype=dtype, device=self._device)
         if in_place and isinstance(live, torch.Tensor):
@@ -166,6 +168,7 @@ class Decoder:
     def _fill(self, thing: object, fields: dict[str, Node]) -> object:
         for name, node in fields.items():
             set_attribute(thing, name, self.decode(node, attributes_of(thing).get(name, ABSENT), None))
+        metrics.wrap_methods(thing)
         return thing
 
     def _items(self, contents: Node, live: Any, mark: Mark | None) -> Any:

@@ -8,14 +8,14 @@ from typing import Any
 import numpy as np
 import torch
 
-from lightning_preempt._secrets import is_secret
+from lightning_preempt._secrets import holds_secret
 from lightning_preempt._state.attributes import rows, rules
 from lightning_preempt._state.attributes.baseline import Baseline, Mark, starting_indices
 from lightning_preempt._state.attributes.nodes import NUMBERS, CannotKeep, Node
 from lightning_preempt._state.attributes.places import Place
 from lightning_preempt._state.attributes.scope import ABSENT, Path, unwrapped
 from lightning_preempt._state.attributes.texts import digest_of_text, is_text
-from lightning_preempt._values import dtensors, generators
+from lightning_preempt._values import dtensors, generators, metrics
 from lightning_preempt._values.arrays import (
     is_labelled_tensor,
     is_mapped,
@@ -84,6 +84,8 @@ class Encoder:
             return ["enum", class_name(cls), value.name]
         if kind is Kind.ATOM and type_of(value):
             return value
+        if kind is Kind.HANDLE and (function := metrics.name_of_function(value)):
+            return ["function", function]
         if id(value) in self._paths:
             return ["path", list(self._paths[id(value)])]
         if id(value) in self._numbers:
@@ -119,7 +121,7 @@ class Encoder:
 
     def _text(self, text: Any, name: object) -> Node:
         """A layer's settings are plain, since they come from the library that defines it."""
-        is_plain = not text or self._is_included or (self._layers and not is_secret(str(name), str(text)))
+        is_plain = not text or self._is_included or (self._layers and not holds_secret(str(name), str(text)))
         if not (is_plain and (type(text) is str or type_of(text))):
             return ["text", digest_of_text(text)]
         self._spend(0, len(text) if isinstance(text, str | bytes) else 0)
@@ -140,6 +142,8 @@ class Encoder:
         if table is None:
             self._spend(len(value) if kind_of(value) in (Kind.MAPPING, Kind.SEQUENCE) else 1)
         attributes = {} if in_place else dict(attributes_of(value))
+        for name in metrics.wrappers_of(cls):
+            attributes.pop(name, None)
         if cls is collections.deque:
             attributes = {"maxlen": value.maxlen}
         elif cls is collections.defaultdict and not in_place:

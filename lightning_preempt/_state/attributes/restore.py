@@ -14,9 +14,17 @@ from lightning_preempt._state.attributes.baseline import Baseline
 from lightning_preempt._state.attributes.decoder import Decoder
 from lightning_preempt._state.attributes.nodes import CannotKeep, Node, tag_of
 from lightning_preempt._state.attributes.places import Place, find, find_place
-from lightning_preempt._state.attributes.scope import Key, Path, Scope, searched_attributes, spelled
+from lightning_preempt._state.attributes.scope import (
+    ABSENT,
+    TABLES_OF_MODULE,
+    Key,
+    Path,
+    Scope,
+    searched_attributes,
+    spelled,
+)
 from lightning_preempt._values.digest import digest
-from lightning_preempt._values.objects import class_name
+from lightning_preempt._values.objects import attributes_of, class_name
 from lightning_preempt._values.types import Kind, kind_of
 from lightning_preempt._values.walk import Members, members, walk
 
@@ -98,6 +106,9 @@ class Restore:
             self._note_gap(place, reason, is_lost=reason != rules.NEW_TEXT)
         else:
             _reserve_hook_number(place)
+            if place.path[-2] in TABLES_OF_MODULE and place.get() is not ABSENT:
+                # As in `Module.__setattr__`. Pruning keeps the weight in a plain attribute, which would hide this one.
+                attributes_of(self._object_at(place.owner)).pop(str(place.path[-1]), None)
             self._outcome.put_back.append(place.attribute)
 
     def _note_left_out(self, place: Place, entry: LeftOut) -> None:
@@ -121,7 +132,9 @@ class Restore:
             # A digest cannot tell two functions or files apart, so such a value must at least have been made anew.
             is_old_handle = is_as_it_began and kind_of(live) is Kind.HANDLE
             if is_old_handle or entry["digest"] != digest_of_left_out(live, self._scope):
-                self._note_gap(place, reason, is_lost=reason == rules.TOO_LARGE)
+                # No script makes a layer again by itself, or a function that has taken another's place.
+                is_code = place.path[-2] == "_modules" or (is_as_it_began and callable(live))
+                self._note_gap(place, reason, is_lost=is_code or reason == rules.TOO_LARGE)
 
     def _note_gap(self, place: Place, reason: str, *, is_lost: bool) -> None:
         lines = self._outcome.lost if is_lost else self._outcome.left

@@ -29,9 +29,9 @@ class Bounds(NamedTuple):
     values: int = 200_000  # Looked at, below one root.
     width: int = 64  # A longer list or dict is one value, and is not searched.
     items: int = 100_000  # Of one such value: more are compared by a sample. Also all that is kept.
-    array_bytes: int = 4 << 20  # A larger array is compared by a sample.
-    read_bytes: int = 32 << 20  # As is any array, once this much has been read below one root.
-    kept_bytes: int = 64 << 20
+    array_bytes: int = 4 << 20  # A larger array is large.
+    read_bytes: int = 32 << 20  # Of the others below one root. Any further one is compared by a sample.
+    kept_bytes: int = 64 << 20  # As much is read of the large ones, so that any which could be kept is seen whole.
     reads_large_arrays: bool = True  # And those on an accelerator, which a forked worker must not touch.
 
 
