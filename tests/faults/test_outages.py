@@ -77,7 +77,9 @@ def test_training_does_not_wait_for_a_failing_store(tmp_path):
 def test_full_disk_on_one_rank_hangs_none(tmp_path, rank):
     fill, free = disk_fills(4, rank)
     script = Script(train=lambda: loader(32), val=None, ranks=2)
-    run = script.launch(tmp_path, fill, free(9), every_n_train_steps=3, keep_last=9).ok()
+    # While the store counts as failing, training waits for no save, and so might leave out that of step 9.
+    patience = [At(step, settle, rank=None) for step in (8, 10)]
+    run = script.launch(tmp_path, fill, free(9), *patience, every_n_train_steps=3, keep_last=9).ok()
     assert run.output.count("no space left") == 1
     assert steps(tmp_path) == [12, 9, 3]
     assert len(os.listdir(tmp_path / "job/_checkpoints")) == 3
