@@ -23,12 +23,13 @@ _VALUE = re.compile(
     r"|^(hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-)[\w-]{16,}$|^A[KS]IA[A-Z0-9]{16}$|-----BEGIN [A-Z ]*PRIVATE KEY",
     re.IGNORECASE,
 )
-# Within longer text, only what no path or sentence looks like.
+# Within longer text, only what no path, class or sentence looks like: a long run, and seven capitals or digits.
 _VALUE_WITHIN = re.compile(
-    r"(?:(?<![\w/-])|(?<=//))(?:hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-)[\w-]{0,200}[A-Za-z0-9]{20}"
-    r"|\bA[KS]IA[A-Z0-9]{16}\b|\bBearer [\w.~+/=-]{20}"
+    r"(?:(?:(?<![\w/-])|(?<=//))(?:hf_|sk-|gh[pousr]_|github_pat_|xox[a-z]-)|\bBearer )"
+    r"(?=[\w.+/-]{0,200}[A-Za-z0-9]{20})(?=(?:[a-z_.+/-]{0,40}[A-Z0-9]){7})[\w.+/=-]+|\bA[KS]IA[A-Z0-9]{16}\b"
 )
-_OPTION_WITHIN = re.compile(r"(?<!\S)(?:--([\w.-]{1,80}) |([\w.-]{1,80})=)(?=([^\s$-]\S{7,}))")
+_OPTION_WITHIN = re.compile(r"(?<![^\s,;])(--[\w.-]{1,80} |[\w.-]{1,80}=)([^\s$,;-][^\s,;]{5,})")
+_NAME_OF_PASSWORD = re.compile(r"(password|passwd|pwd|passphrase|api_?key)[ =]$", re.IGNORECASE)
 _SHORTEST_IN_ENVIRONMENT = 8
 _SHORTEST_WITHIN = 16
 _SHORTEST_REDACTED = 6
@@ -56,14 +57,21 @@ def is_secret(name: str, text: str) -> bool:
 
 
 def holds_secret(name: str, text: str) -> bool:
-    """It is one, or has one within it, as a header, a command line or a connection string may."""
-    if is_secret(name, text) or _VALUE_WITHIN.search(text):
-        return True
-    if any(_is_named_so(option or key, value) for option, key, value in _OPTION_WITHIN.findall(text)):
-        return True
-    variables = os.environ.items() if len(text) > _SHORTEST_WITHIN else ()
-    within = ((variable, value) for variable, value in variables if len(value) >= _SHORTEST_WITHIN and value in text)
-    return any(itertools.starmap(_is_named_so, within))
+    return is_secret(name, text) or masked(text) != text
+
+
+def masked(text: str) -> str:
+    """Without the secrets within it, as in a header, a command line or a connection string."""
+
+    def mask_option(found: re.Match[str]) -> str:
+        option, value = found.groups()
+        is_likely = _NAME_OF_PASSWORD.search(option) or _RANDOM_TEXT.fullmatch(value)
+        return f"{option}***" if is_likely and _is_named_so(option[:-1], value) else found[0]
+
+    for variable, value in os.environ.items() if len(text) > _SHORTEST_WITHIN else ():
+        if len(value) >= _SHORTEST_WITHIN and value in text and _is_named_so(variable, value):
+            text = text.replace(value, "***")
+    return _OPTION_WITHIN.sub(mask_option, _VALUE_WITHIN.sub("***", text))
 
 
 def redacted(text: str, storage_options: Mapping[str, object], known: Iterable[str] = ()) -> str:

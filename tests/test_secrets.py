@@ -53,17 +53,35 @@ def holding(secret):
         ("note", "log in with from-the-environment", True),
         ("headers[0]", "Authorization: Bearer " + "a1" * 12, True),
         ("command", "train.py --api_key made-up-1111 --epochs 3", True),
-        ("argv[1]", "--hub=hf_" + "a" * 30, True),
+        ("argv[1]", "--hub=hf_" + "aB" * 17, True),
         ("dsn", "host=db user=me password=made-up-1111", True),
-        ("repo", "https://ghp_" + "a" * 30 + "@example.invalid/model", True),
+        ("repo", "https://ghp_" + "a1" * 18 + "@example.invalid/model", True),
         ("command", "train.py --api_key $KEY_FROM_SHELL --eos_token endoftext --use_auth_token --resume_here", False),
         ("cache", "/data/hf_cache_0123456789abcdef01234567/sk-learn-baseline-experiments", False),
+        ("command", "--pooling_token first_subword --secret_encoder resnet50 train.per_token=true,lr=0.1", False),
+        ("overrides", "model=hf_BertForSequenceClassification out=sk-HistGradientBoostingClassifier.pkl", False),
+        ("prompt", "Guess it. Answer as secret=YOUR_GUESS", False),
         ("prompt", "Tell the Bearer of the secret: password protection matters", False),
     ],
 )
 def test_what_counts_as_a_secret(name, text, expected, monkeypatch):
     monkeypatch.setenv("SERVICE_TOKEN", "from-the-environment")
     assert holds_secret(name, text) == expected
+
+
+def test_edit_beside_a_secret_in_the_same_text_is_seen(tmp_path):
+    def launch(secret, rate):
+        def model():
+            made = Model()
+            made.save_hyperparameters({"command": f"--password {secret} --lr {rate}"})
+            return made
+
+        return Script(model).launch(tmp_path)
+
+    launch("made-up-1111", 0.1).ok()
+    assert "start" not in launch("made-up-2222", 0.1).ok()
+    assert "made-up" not in launch("made-up-2222", 0.5).refused("--lr 0.1", "--lr 0.5").output
+    assert not [path for path in tmp_path.rglob("*") if path.is_file() and b"made-up" in path.read_bytes()]
 
 
 @pytest.mark.core

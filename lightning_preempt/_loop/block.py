@@ -6,7 +6,7 @@ import types
 from collections.abc import Iterable
 from typing import Any, NamedTuple
 
-from lightning_preempt._loop.variables import Variables
+from lightning_preempt._loop.variables import Variables, variables_of
 from lightning_preempt._state.code import Code, describe_code, is_scripts, lines_of_block
 from lightning_preempt._state.description import Description, describe_constants, name_of_code
 from lightning_preempt._values.digest import digest
@@ -29,7 +29,7 @@ def read_callers_block() -> Block:
     while frame and frame.f_back and _is_ours(frame):
         frame = frame.f_back
     assert frame is not None
-    variables = {**frame.f_globals, **frame.f_locals}
+    variables = variables_of(frame)
     lines = lines_of_block(frame)
     heads = [line for line in lines if _begins_loop(line)]
     body = [each for line in lines if not _begins_loop(line) for each in line]

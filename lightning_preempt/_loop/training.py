@@ -171,7 +171,7 @@ class LoopTraining(Training):
         }
 
     def variables(self) -> dict[str, object]:
-        return self._block.variables.carried()
+        return self._block.variables.read()
 
     def secrets(self) -> list[str]:
         return list(hyperparameters.secrets_in({hyperparameters.KEYS[0]: self._plain_values()}).values())

@@ -153,7 +153,10 @@ class Session:
                 self._put_back_splits(checkpoint)
         self._state = TrainingState(training, ranks, rerun.now, self._splits.parts, is_resuming=is_resuming)
         if checkpoint:
-            training.accept(checkpoint.state, rerun.resume(is_warm_start=is_warm_start))
+            resume = rerun.resume(is_warm_start=is_warm_start)
+            scope = training.baseline.scope
+            scope.restores_precision = scope.restores_attributes and not resume.is_edited
+            training.accept(checkpoint.state, resume)
             if is_resuming:
                 self._state.expect(checkpoint.state)
         return checkpoint

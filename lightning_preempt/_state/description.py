@@ -18,7 +18,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from lightning_preempt._platforms.command import is_of_launch
-from lightning_preempt._secrets import holds_secret
+from lightning_preempt._secrets import is_secret, masked
 from lightning_preempt._state.attributes.scope import Scope, searched_attributes, unwrapped
 from lightning_preempt._state.code import PYTHON, Code, describe_code, is_scripts, methods_of
 from lightning_preempt._state.paths import PathDescription, describe_path, is_other_data, is_path
@@ -183,8 +183,9 @@ def is_number_of_launch(value: object) -> bool:
 
 
 def _describe_value(value: Any, name: str) -> Described:
-    if isinstance(value, str) and holds_secret(name, value) and not is_path("", value):
+    if isinstance(value, str) and is_secret(name, value) and not is_path("", value):
         return None
+    value = masked(value) if type(value) is str else value
     if is_path(name, value):
         return describe_path(name, value)
     if is_of_launch(name, value):

@@ -27,6 +27,8 @@ from lightning_preempt._values.walk import members, walk
 Digests = dict[str, int]  # By the name that the log uses.
 _Reader = Callable[[], Any]
 
+SCRATCH = object()  # Stands for a value that the script will set before it reads it.
+
 _BEGAN = time.perf_counter()
 _MAX_VARIABLES = 500
 _MAX_VALUES = 100  # Within each.
@@ -41,7 +43,8 @@ class HiddenState:
     def __init__(self, objects: ObjectState, further: Callable[[], dict[str, object]]) -> None:
         self._baseline = objects.baseline
         self._further = further
-        variables = (item for item in _variables(objects, further()) if self._is_wanted(item[0]))
+        given = further()  # The script's functions may use these too, as globals or through a closure.
+        variables = (item for item in _variables(objects, given) if item[0].rpartition(".")[2] not in given)
         self._readers = dict(itertools.islice(variables, _MAX_VARIABLES))
         values = self._values()
         self._at_start = {name: self._digest(value) for name, value in values.items()}
@@ -62,11 +65,9 @@ class HiddenState:
         return [name for name, value in self._values().items() if name in saved and saved[name] != self._digest(value)]
 
     def _values(self) -> dict[str, Any]:
-        further = {name: value for name, value in self._further().items() if self._is_wanted(name)}
-        return {name: read() for name, read in self._readers.items()} | further
-
-    def _is_wanted(self, name: str) -> bool:
-        return not self._baseline.scope.is_excluded([name])
+        values = {name: read() for name, read in self._readers.items()} | self._further()
+        is_excluded = self._baseline.scope.is_excluded
+        return {name: value for name, value in values.items() if value is not SCRATCH and not is_excluded([name])}
 
     def _counts(self, name: str, value: Any) -> bool:
         is_latch = name in self._latches and self._latches[name] is value
@@ -79,7 +80,8 @@ class HiddenState:
             kind = kind_of(value)
             if kind is Kind.GENERATOR:
                 return digest(generators.get_state(value))
-            if kind is Kind.HANDLE or _leads_to_searched(value, self._baseline):
+            is_context = hasattr(type(value), "__enter__")  # Such as an autocast, which notes what it has replaced.
+            if kind is Kind.HANDLE or is_context or _leads_to_searched(value, self._baseline):
                 return None
             if isinstance(value, torch.nn.Module):  # Its weights lie too deep for a digest of its attributes.
                 value = [*value.parameters(), *value.buffers(), value]

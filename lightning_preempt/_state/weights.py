@@ -54,9 +54,11 @@ class WeightState:
         return {name: now.get(name) for name in {**first, **now} if first.get(name) != now.get(name)}
 
     def ties(self) -> int:
-        """A digest of which weights share their memory. A resume copies by value, so it makes no tie."""
+        """A digest of which parameters share their memory. A resume copies by value, so it makes no tie."""
         first_names: dict[int, str] = {}
-        dense = ((name, dtensors.local(each)) for name, each in self._model.weights().items() if is_array(each))
+        dense = (
+            (name, dtensors.local(each)) for name, each in self._model.weights().items() if _is_dense_parameter(each)
+        )
         tied = ((name, first_names.setdefault(each.data_ptr(), name)) for name, each in dense if each.numel())
         return digest(ascii(sorted(pair for pair in tied if pair[0] != pair[1])))
 
@@ -160,6 +162,10 @@ def put_back(module: torch.nn.Module, saved: Weights) -> None:
 def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:
     if is_array(live) and is_array(saved) and live.shape == saved.shape:
         dtensors.local(live).data.copy_(dtensors.local(saved))
+
+
+def _is_dense_parameter(weight: torch.Tensor) -> bool:
+    return isinstance(weight, torch.nn.Parameter) and is_array(weight)
 
 
 def _is_equal(live: torch.Tensor, saved: torch.Tensor) -> bool:

@@ -46,12 +46,17 @@ def tidy(run):
     model, train, frozen = make_model(), loader(), make_model().eval()
     optimizer = torch.optim.SGD(model.parameters(), 0.1)
     batch = next(iter(train))
-    loss, began = loss_of(model, batch), time.time()
+    loss, began, precision = loss_of(model, batch), time.time(), torch.autocast("cpu", enabled=False)
+
+    def forward():
+        return loss_of(model, batch) + frozen(batch[:, :4]).mean()
+
     with run.protect({"model": model, "optimizer": optimizer}) as loop:
         for epoch in loop.epochs(3):
             weight, tick = 0.5**epoch, time.perf_counter()
-            for _, batch in loop.enumerate(train):
-                loss = weight * loss_of(model, batch) + frozen(batch[:, :4]).mean()
+            for _, batch in loop.enumerate(train):  # noqa: B007
+                with precision:
+                    loss = weight * forward()
                 optimizer.zero_grad()
                 loss.backward()
                 optimizer.step()
@@ -91,11 +96,31 @@ def test_no_variable_is_kept_alive(tmp_path):
                 note("alive", [each() is not None for each in last])
                 last[:] = [weakref.ref(outputs)]
                 optimizer.step()
-        after = torch.zeros(3)
+        after, first = torch.zeros(3), weakref.ref(model)
+        del model, optimizer, loop, run.loop
+        gc.collect()
+        note("alive", [first() is not None])
         return weakref.ref(after)
 
     def main(run):
         gc.disable()
         note("alive", [script(run)() is not None])
 
-    assert [value for key, value in launch(main, 1, tmp_path).ok().events() if key == "alive"] == [[]] + [[False]] * 3
+    assert [value for key, value in launch(main, 1, tmp_path).ok().events() if key == "alive"] == [[]] + [[False]] * 4
+
+
+@pytest.mark.parametrize("way", ["locals", "vars"])
+def test_scripts_own_dict_of_locals_stays_as_it_is(tmp_path, way):
+    source = f"""
+def script(run):
+    model, rate = make_model(), 1.0
+    optimizer = torch.optim.SGD(model.parameters(), 0.1)
+    config = {way}()
+    with run.protect(dict(model=model, optimizer=optimizer)) as loop:
+        for _ in loop.epochs(3):
+            rate = config["rate"] / 2
+            optimizer.step()
+    note("rate", rate)
+"""
+    exec(source, names := dict(globals()))
+    assert launch(names["script"], 1, tmp_path).ok()["rate"] == 0.5

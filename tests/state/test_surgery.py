@@ -82,6 +82,31 @@ def test_resume_is_exact(name, tmp_path):
     assert_exact_in_a_sample(Script(EXACT[name]), tmp_path)
 
 
+def test_buffer_from_an_autocast_follows_an_edited_precision(tmp_path):
+    class Centres(Model):
+        def __init__(self):
+            super().__init__()
+            self.register_buffer("centre", torch.zeros(8))
+
+        def loss(self, batch):
+            offset = self.head[1](self.centre).sum()
+            self.centre = self.backbone[0](batch[:, :4]).detach().mean(0)
+            return super().loss(batch) + offset
+
+    Script(Centres, trainer={"precision": "bf16-mixed"}).launch(tmp_path, kill_at(7)).killed()
+    assert Script(Centres).launch(tmp_path).ok()["start"] == 6
+
+
+def test_buffers_that_hold_one_tensor_are_no_tie(tmp_path):
+    def add_buffers(module):
+        module.register_buffer("last", torch.zeros(()))
+        module.register_buffer("best", torch.ones(()))
+
+    assert_exact_in_a_sample(
+        Script(after_first_epoch(lambda module: setattr(module, "best", module.last), add_buffers)), tmp_path
+    )
+
+
 def add_twin(module):
     module.twin = copy.deepcopy(module.head[1]).requires_grad_(False)
     module.criterion = nn.functional.mse_loss

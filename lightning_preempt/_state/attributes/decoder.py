@@ -108,8 +108,11 @@ class Decoder:
 
     def _weight(self, live: Any, in_place: bool, shape: list[int], dtype: torch.dtype, is_parameter: bool) -> object:
         """Its contents follow with the state_dict."""
-        if isinstance(live, torch.Tensor) and list(live.shape) == shape and (is_parameter or live.dtype == dtype):
-            return live
+        if isinstance(live, torch.Tensor) and list(live.shape) == shape:
+            are_floats = live.is_floating_point() and dtype.is_floating_point
+            is_the_scripts = are_floats and not self._baseline.scope.restores_precision
+            if is_parameter or live.dtype == dtype or is_the_scripts:
+                return live
         zeros = torch.zeros(shape, dtype=dtype, device=self._device)
         if in_place and isinstance(live, torch.Tensor):
             live.data = zeros

@@ -78,6 +78,7 @@ class Scope:
     find_weights: Callable[[], Collection[torch.Tensor]] = tuple
     find_saved_elsewhere: Callable[[], SavedElsewhere] = dict
     restores_attributes: bool = True  # Otherwise only layers and generators come back.
+    restores_precision: bool = True  # Of a buffer. An edited script may compute in another.
     fence: Collection[int] = ()  # The ids of the module and its like, which no path from a loader leads into.
 
     def __post_init__(self) -> None:
