@@ -1,6 +1,7 @@
 """The tensors of a module's state_dict: what they are made of, and putting them back by value."""
 
 import copy
+from collections import defaultdict
 from collections.abc import Mapping
 from typing import Any, Protocol
 
@@ -55,12 +56,11 @@ class WeightState:
 
     def ties(self) -> int:
         """A digest of which parameters share their memory. A resume copies by value, so it makes no tie."""
-        first_names: dict[int, str] = {}
-        dense = (
-            (name, dtensors.local(each)) for name, each in self._model.weights().items() if _is_dense_parameter(each)
-        )
-        tied = ((name, first_names.setdefault(each.data_ptr(), name)) for name, each in dense if each.numel())
-        return digest(ascii(sorted(pair for pair in tied if pair[0] != pair[1])))
+        names_by_address = defaultdict[int, list[str]](list)
+        for name, weight in self._model.weights().items():
+            if isinstance(weight, torch.nn.Parameter) and is_array(weight) and dtensors.local(weight).numel():
+                names_by_address[dtensors.local(weight).data_ptr()].append(name)
+        return digest(ascii(sorted(sorted(names) for names in names_by_address.values() if len(names) > 1)))
 
     def missing_from(self, state_dict: Mapping[str, object], restructured: Shapes) -> Weights:
         """Those that a save hook has changed in the state_dict, and new ones that it has left out."""
@@ -162,10 +162,6 @@ def put_back(module: torch.nn.Module, saved: Weights) -> None:
 def copy_into(live: torch.Tensor, saved: torch.Tensor) -> None:
     if is_array(live) and is_array(saved) and live.shape == saved.shape:
         dtensors.local(live).data.copy_(dtensors.local(saved))
-
-
-def _is_dense_parameter(weight: torch.Tensor) -> bool:
-    return isinstance(weight, torch.nn.Parameter) and is_array(weight)
 
 
 def _is_equal(live: torch.Tensor, saved: torch.Tensor) -> bool:
