@@ -33,6 +33,11 @@ def disk_fills(step, rank=0):
     return At(step, fill, rank=rank), lambda step: At(step, free, rank=rank)
 
 
+def settle_around(step):
+    """While the store counts as failing, training waits for no rank's save, and so might leave out this step's."""
+    return [At(each, settle, rank=None) for each in (step - 1, step + 1)]
+
+
 @pytest.mark.parametrize("kind", ["azure", "s3"])
 @pytest.mark.parametrize("fault", ["503", "429", "403", "reset", "silent"])
 def test_training_goes_on_and_saving_resumes(kind, fault, start_server, open_place):
@@ -77,9 +82,7 @@ def test_training_does_not_wait_for_a_failing_store(tmp_path):
 def test_full_disk_on_one_rank_hangs_none(tmp_path, rank):
     fill, free = disk_fills(4, rank)
     script = Script(train=lambda: loader(32), val=None, ranks=2)
-    # While the store counts as failing, training waits for no save, and so might leave out that of step 9.
-    patience = [At(step, settle, rank=None) for step in (8, 10)]
-    run = script.launch(tmp_path, fill, free(9), *patience, every_n_train_steps=3, keep_last=9).ok()
+    run = script.launch(tmp_path, fill, free(9), *settle_around(9), every_n_train_steps=3, keep_last=9).ok()
     assert run.output.count("no space left") == 1
     assert steps(tmp_path) == [12, 9, 3]
     assert len(os.listdir(tmp_path / "job/_checkpoints")) == 3
@@ -202,7 +205,7 @@ def test_folder_that_vanishes_is_an_outage_and_is_not_made_again(tmp_path, ranks
     unmount = At(4, lambda trainer: (settle(trainer), mounts[rank].unlink()), rank=rank)
     remount = At(8, lambda trainer: (settle(trainer), mounts[rank].symlink_to("disk")), rank=rank)
     script, options = Script(train=lambda: loader(16 * ranks), val=None, ranks=ranks), {"every_n_train_steps": 3}
-    callbacks = unmount, remount, At(10, settle)
+    callbacks = unmount, remount, *settle_around(9)
     run = Launch(lambda: script.main(mounts[int(os.environ.get("LOCAL_RANK", 0))], *callbacks, **options), ranks).ok()
     assert "The save at step 6 failed" in run.output
     assert "the job's folder has vanished" in run.output

@@ -6,7 +6,7 @@ import signal
 import pytest
 from lightning.pytorch.strategies import DDPStrategy
 
-from tests.support.internals import Folder
+from tests.support.internals import Folder, settle
 from tests.support.sweep import assert_continues
 from tests.support.training import At, Model, Script, kill_at, loader, steps
 
@@ -20,6 +20,7 @@ def die(*_):
 @pytest.mark.parametrize(("dying", "step"), [(1, 3), (0, 6), (1, 6)], ids=["in mid-run", "rank 0", "in the last save"])
 def test_rank_that_dies_in_a_save_ends_the_other(tmp_path, dying, step):
     def die_at_next_shard(trainer):
+        settle(trainer)
         write = Folder._write
         Folder._write = lambda self, path, chunks: (die if path.endswith(".safetensors") else write)(self, path, chunks)
 
