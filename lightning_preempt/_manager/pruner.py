@@ -40,6 +40,8 @@ class Pruner:
         self._settled: list[CheckpointName] = []  # Milestones, and those of other trainings.
         self._settled_chunks: set[str] = set()  # Of those that have left that list.
         self._doubtful: set[CheckpointName] = set()  # Saves that had no marker when last seen, and may get one yet.
+        # We have put its marker there. The attempt that saved it may do so again, after we have pruned it.
+        self._marked_by_us = max(search.history.unmarked, default=None)
         self._spare_chunks: set[str] = set()  # They go unless a checkpoint names them.
         self._noted_uploads = 0
         self._fingerprints = FingerprintStore(self._job.store)
@@ -157,6 +159,7 @@ class Pruner:
         for name in set(doomed).intersection(history.committed):
             self._spare_chunks.update(job.retention_info(name, history).chunks or ())
         kept = job.prune(history, doomed)
+        self._doubtful.update(name for name in doomed if name == self._marked_by_us)
         self._own = {name: files for name, files in kept.files.items() if name not in milestones}
         assert self._job_as_listed is not None
         self._job_as_listed.files.update({name: kept.files[name] for name in milestones})

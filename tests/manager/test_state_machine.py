@@ -161,11 +161,12 @@ class Attempts(RuleBasedStateMachine):
         assert ([loaded.state["value"].tolist()] if loaded else []) == expected[:1]
 
 
-def test_commit_of_a_replaced_attempt_is_pruned_however_late_it_comes():
+@pytest.mark.parametrize(("saves", "operation"), [(1, 3), (2, 4)], ids=["before its manifest", "before its marker"])
+def test_commit_of_a_replaced_attempt_is_pruned_however_late_it_comes(saves, operation):
     state = Attempts()
     state.launch()
-    state.be_replaced_while_saving(saves=1, target_operation=3)
-    assert [commit.damaged for commit in state.stored()] == [False, True]
+    state.be_replaced_while_saving(saves=saves, target_operation=operation)
+    assert [commit.damaged for commit in state.stored()] == [False] * saves + [True]
     state.save(2)
     assert [commit.launch for commit in state.stored()] == [2, 2]
     state.teardown()
