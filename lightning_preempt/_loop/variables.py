@@ -17,6 +17,8 @@ _ACCESS = re.compile(r"(LOAD|STORE)_(?:FAST|NAME|GLOBAL|DEREF)(?!_AND_CLEAR)")
 
 
 class _Access(NamedTuple):
+    """An instruction reads or sets a variable."""
+
     offset: int
     name: str
     is_read: bool
